@@ -1,0 +1,1 @@
+"""What a model is: its config, weights, text handling, decoder and stored form."""

@@ -1,0 +1,1 @@
+"""Recipes, weight formats, the methods that choose their values, and their kernels."""

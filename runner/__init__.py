@@ -1,0 +1,1 @@
+"""From a model or an artifact to text."""
