@@ -1,0 +1,1 @@
+"""Where a model comes from: aliases, the Hub, folders and checkpoints."""

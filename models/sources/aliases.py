@@ -1,0 +1,117 @@
+"""Short names for well-known models, each with its architecture, so that random weights need no download."""
+
+import difflib
+from dataclasses import dataclass, replace
+
+from torchchat.models.config import Llama3RopeScaling, ModelConfig
+from torchchat.models.errors import TorchchatError
+
+
+@dataclass(frozen=True)
+class KnownModel:
+    name: str  # The Hub repo, if it has one of its own.
+    config: ModelConfig
+    aliases: tuple[str, ...]
+    has_safetensors: bool = True
+
+
+def _llama(
+    vocab: int, width: int, mlp: int, layers: int, heads: int, kv_heads: int, context: int, rope_base: float
+) -> ModelConfig:
+    return ModelConfig(vocab, width, mlp, layers, heads, kv_heads, width // heads, context, 1e-5, rope_base)
+
+
+def _tied(config: ModelConfig) -> ModelConfig:
+    return replace(config, tied_head=True)
+
+
+def _long(config: ModelConfig, factor: float) -> ModelConfig:
+    return replace(config, context_length=131072, rope_scaling=Llama3RopeScaling(factor, 1.0, 4.0, 8192))
+
+
+def _biased(config: ModelConfig) -> ModelConfig:
+    return replace(config, qkv_bias=True, attention_output_bias=True, mlp_bias=True)
+
+
+_LLAMA2_7B = _llama(32000, 4096, 11008, 32, 32, 32, 4096, 1e4)
+_LLAMA2_13B = _llama(32000, 5120, 13824, 40, 40, 40, 4096, 1e4)
+_LLAMA2_70B = _llama(32000, 8192, 28672, 80, 64, 8, 4096, 1e4)
+_CODE_7B = _llama(32000, 4096, 11008, 32, 32, 32, 16384, 1e6)
+_CODE_34B = _llama(32000, 8192, 22016, 48, 64, 8, 16384, 1e6)
+_OPEN_7B = replace(_LLAMA2_7B, context_length=2048, norm_eps=1e-6)
+_LLAMA3_8B = _llama(128256, 4096, 14336, 32, 32, 8, 8192, 5e5)
+_LLAMA3_70B = _llama(128256, 8192, 28672, 80, 64, 8, 8192, 5e5)
+_LLAMA31_8B = _long(_LLAMA3_8B, 8.0)
+_LLAMA31_70B = _long(_LLAMA3_70B, 8.0)
+_LLAMA32_1B = _tied(_long(_llama(128256, 2048, 8192, 16, 32, 8, 8192, 5e5), 32.0))
+_LLAMA32_3B = _tied(_long(_llama(128256, 3072, 8192, 28, 24, 8, 8192, 5e5), 32.0))
+_GRANITE_3B = _tied(_biased(_llama(49152, 2560, 10240, 32, 32, 32, 128000, 1e7)))
+_GRANITE_8B = _tied(_biased(_llama(49152, 4096, 14336, 36, 32, 8, 128000, 1e7)))
+_SMOL_135M = _tied(_llama(49152, 576, 1536, 30, 9, 3, 8192, 1e5))
+_SMOL_360M = _tied(_llama(49152, 960, 2560, 32, 15, 5, 8192, 1e5))
+_SMOL_1_7B = _tied(_llama(49152, 2048, 8192, 24, 32, 32, 8192, 1.3e5))
+_STORIES_15M = _tied(_llama(32000, 288, 768, 6, 6, 6, 256, 1e4))
+_STORIES_42M = _tied(_llama(32000, 512, 1376, 8, 8, 8, 1024, 1e4))
+_STORIES_110M = _tied(_llama(32000, 768, 2048, 12, 12, 12, 1024, 1e4))
+
+
+def _chat(alias: str) -> tuple[str, ...]:
+    return alias, f"{alias}-chat", f"{alias}-instruct"
+
+
+KNOWN_MODELS = (
+    KnownModel("HuggingFaceTB/SmolLM2-135M-Instruct", _SMOL_135M, ("smollm2", "smollm2-135m")),
+    KnownModel("HuggingFaceTB/SmolLM2-360M-Instruct", _SMOL_360M, ("smollm2-360m",)),
+    KnownModel("HuggingFaceTB/SmolLM2-1.7B-Instruct", _SMOL_1_7B, ("smollm2-1.7b",)),
+    KnownModel("meta-llama/Meta-Llama-3-8B-Instruct", _LLAMA3_8B, _chat("llama3")),
+    KnownModel("meta-llama/Meta-Llama-3-8B", _LLAMA3_8B, ("llama3-base",)),
+    KnownModel("meta-llama/Meta-Llama-3-70B-Instruct", _LLAMA3_70B, ("llama3-70b",)),
+    KnownModel("meta-llama/Meta-Llama-3.1-8B-Instruct", _LLAMA31_8B, _chat("llama3.1")),
+    KnownModel("meta-llama/Meta-Llama-3.1-8B", _LLAMA31_8B, ("llama3.1-base",)),
+    KnownModel("meta-llama/Meta-Llama-3.1-70B-Instruct", _LLAMA31_70B, ("llama3.1-70b",)),
+    KnownModel("meta-llama/Llama-3.2-1B-Instruct", _LLAMA32_1B, _chat("llama3.2-1b")),
+    KnownModel("meta-llama/Llama-3.2-1B", _LLAMA32_1B, ("llama3.2-1b-base",)),
+    KnownModel("meta-llama/Llama-3.2-3B-Instruct", _LLAMA32_3B, _chat("llama3.2-3b")),
+    KnownModel("meta-llama/Llama-3.2-3B", _LLAMA32_3B, ("llama3.2-3b-base",)),
+    KnownModel("meta-llama/Llama-Guard-3-1B", _LLAMA32_1B, ("llama3-1b-guard", "llama3.2-1b-guard")),
+    KnownModel("meta-llama/Llama-2-7b-chat-hf", _LLAMA2_7B, ("llama2", "llama2-chat", "llama2-7b-chat")),
+    KnownModel("meta-llama/Llama-2-7b-hf", _LLAMA2_7B, ("llama2-base", "llama2-7b")),
+    KnownModel("meta-llama/Llama-2-13b-chat-hf", _LLAMA2_13B, ("llama2-13b-chat",)),
+    KnownModel("meta-llama/Llama-2-70b-chat-hf", _LLAMA2_70B, ("llama2-70b-chat",)),
+    KnownModel("meta-llama/CodeLlama-7b-Python-hf", _CODE_7B, ("codellama", "codellama-7b")),
+    KnownModel("meta-llama/CodeLlama-34b-Python-hf", _CODE_34B, ("codellama-34b",)),
+    KnownModel("deepseek-ai/DeepSeek-R1-Distill-Llama-8B", _LLAMA31_8B, ("deepseek-r1:8b",)),
+    KnownModel("ibm-granite/granite-3b-code-instruct-128k", _GRANITE_3B, ("granite-code", "granite-code-3b")),
+    KnownModel("ibm-granite/granite-8b-code-instruct-128k", _GRANITE_8B, ("granite-code-8b",)),
+    KnownModel("openlm-research/open_llama_7b", _OPEN_7B, ("open-llama", "open-llama-7b"), False),
+    KnownModel("stories15M", _STORIES_15M, ("stories15m",), has_safetensors=False),
+    KnownModel("stories42M", _STORIES_42M, ("stories42m",), has_safetensors=False),
+    KnownModel("stories110M", _STORIES_110M, ("stories110m",), has_safetensors=False),
+)
+
+_BY_NAME = {name.lower(): model for model in KNOWN_MODELS for name in (model.name, *model.aliases)}
+_UNSUPPORTED = {
+    **dict.fromkeys(
+        ["mistral", "mistral-7b", "mistral-7b-instruct", "mistral-7b-v01-instruct", "mistral-7b-v01-base"],
+        "mistral",
+    ),
+    **{f"granite{version}{size}": "granite" for version in ("3", "3.1") for size in ("", "-2b", "-8b")},
+}
+
+
+def find_known_model(name: str) -> KnownModel | None:
+    """Looks up an alias, or the Hub id behind one, in any letter case."""
+    if architecture := _UNSUPPORTED.get(name.lower()):
+        raise TorchchatError(
+            f"{name} has the architecture {architecture!r}, which is not supported. Supported: llama."
+        )
+    return _BY_NAME.get(name.lower())
+
+
+def unknown_model_error(name: str) -> TorchchatError:
+    aliases = [alias for model in KNOWN_MODELS for alias in model.aliases]
+    nearest = difflib.get_close_matches(name.lower(), aliases, n=1)
+    hint = (
+        f"Did you mean {nearest[0]}?" if nearest else "Try smollm2, or HuggingFaceTB/SmolLM2-360M-Instruct."
+    )
+    return TorchchatError(f"{name!r} is not an alias, a Hub id (owner/name) or an existing folder. {hint}")

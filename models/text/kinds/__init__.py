@@ -1,0 +1,1 @@
+"""A module for each kind of tokenizer, so that a model imports only the library that it needs."""

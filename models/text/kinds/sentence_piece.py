@@ -1,0 +1,54 @@
+"""SentencePiece's `tokenizer.model`, as Llama 2 has."""
+
+from collections.abc import Sequence
+
+from sentencepiece import SentencePieceProcessor
+
+from torchchat.models.errors import TorchchatError
+from torchchat.models.text.assets import TextAssets
+from torchchat.models.text.tokenizer import Tokenizer
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, assets: TextAssets) -> None:
+        model = self._model = SentencePieceProcessor()
+        try:
+            model.LoadFromSerializedProto(assets.tokenizer_file)
+        except (RuntimeError, ValueError, OSError) as error:
+            raise TorchchatError(
+                "The tokenizer is not a SentencePiece model, tiktoken ranks or a tokenizer.json. "
+                "Download it again, or name another with --tokenizer-path."
+            ) from error
+        self._pieces: int = model.GetPieceSize()
+        self._space_prefix = assets.space_prefix
+        if assets.space_prefix is None:
+            self.strips_leading_space = model.Normalize("a").startswith("▁")
+        else:
+            self.strips_leading_space = assets.space_prefix != "never"
+            model.OverrideNormalizerSpec(add_dummy_prefix=False, remove_extra_whitespaces=False)
+
+        controls = [i for i in range(self._pieces) if model.IsControl(i) or model.IsUnknown(i)]
+        self.special_ids = {model.IdToPiece(i): i for i in controls} | dict(assets.added_tokens)
+        self._hidden = set(self.special_ids.values())
+        self.size = max(self._pieces, max(self._hidden, default=0) + 1)
+        bos = self.special_ids.get(assets.special_tokens.get("bos_token", ""), model.bos_id())
+        self.prompt_prefix = (bos,) if assets.add_bos and bos >= 0 else ()
+        self.end_ids = (model.eos_id(),) if model.eos_id() >= 0 else ()
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        ids = []
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                ids.append(self.special_ids[piece])
+            elif piece:
+                prefixed = self._space_prefix == "always" or (self._space_prefix == "first" and index == 0)
+                ids += self._model.EncodeAsIds(" " + piece.removeprefix(" ") if prefixed else piece)
+        return ids
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if not 0 <= token_id < self._pieces or token_id in self._hidden:
+            return b""
+        piece: str = self._model.IdToPiece(token_id)
+        if self._model.IsByte(token_id):  # Spelled <0xE6>.
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("▁", " ").encode()
