@@ -1,0 +1,30 @@
+"""Where the tokens of one pass stand, and the cache that they read and write."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Placement(NamedTuple):
+    """A token writes its key and value at its position in its slot, and attends up to there."""
+
+    positions: Tensor  # int32 [sequences, tokens]; -1 marks padding, which comes last and writes nothing
+    slots: Tensor  # int32 [sequences]
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor  # [slots, kv_heads, context_length, head_dim]
+    values: Tensor
+
+
+# (queries, keys and values [sequences * tokens, (heads + 2 * kv_heads) * head_dim], rotation table, ...)
+# to [sequences * tokens, heads * head_dim]
+Attend = Callable[[Tensor, Tensor, Placement, LayerCache], Tensor]
+
+
+def split_heads(qkv: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values, each `[tokens, its heads, head_dim]`."""
+    _, kv_heads, _, head_dim = cache.keys.shape
+    heads = qkv.unflatten(1, (-1, head_dim))
+    return heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]

@@ -1,0 +1,48 @@
+"""A model as it is run: its architecture, and the choices that fix its stored tensors."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torchchat.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class StoredGroup:
+    """The tensors of one role (layer, head, embedding, other), for summaries."""
+
+    role: str
+    format: str
+    tensors: int
+    unquantized_bytes: int
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    config: ModelConfig
+    random_weights: bool
+    recipe: dict[str, Any]
+    dtype: str
+    device_type: str
+    context_length: int
+    stored: tuple[StoredGroup, ...]
+    cache_bytes: int  # of one slot
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(group.stored_bytes for group in self.stored)
+
+    def bytes_read_per_token(self, position: int) -> int:
+        """What one decode step must read: each matrix that it multiplies, and the cache so far."""
+        matrices = sum(group.stored_bytes for group in self.stored if group.role in ("layer", "head"))
+        return matrices + self.cache_bytes * position // self.context_length
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"config": self.config.to_json()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Description":
+        config = ModelConfig.from_json(fields["config"])
+        stored = tuple(StoredGroup(**group) for group in fields["stored"])
+        return cls(**fields | {"config": config, "stored": stored})

@@ -1,0 +1,38 @@
+"""From a device's name to a device that exists and has room."""
+
+import torch
+
+from torchchat.models.errors import TorchchatError
+from torchchat.models.resources import available_memory, require_room
+
+
+def find_device(name: str) -> torch.device:
+    """`name` is cpu, cuda, cuda:N or fast."""
+    if name == "fast":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    index = int(name.partition(":")[2] or (torch.cuda.current_device() if count else 0))
+    if index >= count:
+        raise TorchchatError(
+            f"The device {name} was asked for, but torch {torch.__version__} finds {count} CUDA GPUs here. "
+            + (f"Use cuda:0 to cuda:{count - 1}." if count else "Use --device cpu.")
+        )
+    return torch.device("cuda", index)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return available_memory()
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + reusable
+
+
+def require_model_memory(device: torch.device, weight_bytes: int, cache_bytes: int) -> None:
+    require_room(
+        weight_bytes + cache_bytes,
+        free_memory(device),
+        f"memory on {device} for the weights and the cache",
+        "Shrink the model with --quantize, or its cache with --max-seq-length.",
+    )

@@ -1,0 +1,123 @@
+"""A recipe applied to an architecture: every tensor's format, before any weight is read."""
+
+import importlib
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from torchchat.models.config import ModelConfig
+from torchchat.models.decoder import REFERENCE_KERNELS, Decoder, Role
+from torchchat.models.description import Description, StoredGroup
+from torchchat.models.errors import TorchchatError
+from torchchat.models.matrix import Matrix
+from torchchat.models.sources.source import ModelSource
+from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
+from torchchat.quantize.kernels.packings import packing_for
+from torchchat.quantize.recipe import Recipe, Scheme
+
+DEFAULT_CONTEXT_LIMIT = 8192
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that compiled code depends on. Weights of the same architecture share a plan."""
+
+    config: ModelConfig
+    context_length: int
+    dtype: str
+    device_type: str
+    schemes: dict[Role, Scheme | None]
+
+    def decoder(self, tuned: bool) -> Decoder:
+        """A decoder on the meta device, with the device's tuned kernels or their plain twins."""
+        kernels = _kernel_module(self.device_type).KERNELS if tuned else REFERENCE_KERNELS
+        with torch.device("meta"):
+            return Decoder(
+                self.config, self.context_length, getattr(torch, self.dtype), self._matrix, kernels
+            )
+
+    def _matrix(self, role: Role, rows: int, columns: int) -> Matrix:
+        scheme = self.schemes[role]
+        if scheme is None:
+            return FloatMatrix(rows, columns, getattr(torch, self.dtype))
+        group_size = scheme.group_size or 0
+        packing = packing_for(self.device_type, scheme.bits, group_size)
+        return IntegerMatrix(rows, columns, packing, group_size, scheme.symmetric)
+
+
+def _kernel_module(device_type: str) -> ModuleType:
+    """Imported on demand, since only CUDA builds of torch come with Triton."""
+    return importlib.import_module(f"torchchat.quantize.kernels.{device_type}")
+
+
+def make_plan(config: ModelConfig, recipe: Recipe, device: torch.device, context_length: int | None) -> Plan:
+    """`recipe` has been through `resolve_settings`."""
+    assert recipe.dtype is not None
+    if context_length is None:
+        context_length = min(config.context_length, DEFAULT_CONTEXT_LIMIT)
+    if not 2 <= context_length <= config.context_length:
+        raise TorchchatError(
+            f"--max-seq-length {context_length} is outside what this model was made for. "
+            f"Give a length from 2 to {config.context_length}."
+        )
+    roles: tuple[Role, ...] = ("layer", "head", "embedding")
+    schemes = {role: _with_group_size(recipe.scheme_for(role), config) for role in roles}
+    if config.tied_head and schemes["embedding"] is None:
+        head = schemes["head"]
+        # A tied matrix is the most sensitive one, so a blanket linear:int4 leaves it 8 bits.
+        blanket_int4 = head is not None and not head.symmetric and head == schemes["layer"]
+        schemes["embedding"] = Scheme(8, 0, True) if blanket_int4 else head
+    return Plan(config, context_length, recipe.dtype, device.type, schemes)
+
+
+def _with_group_size(scheme: Scheme | None, config: ModelConfig) -> Scheme | None:
+    """Narrow models suffer most from rounding, so their groups are the smallest."""
+    if scheme is None or scheme.group_size is not None:
+        return scheme
+    return replace(scheme, group_size=128 if config.width >= 2048 else 32)
+
+
+def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
+    decoder = plan.decoder(tuned=False)
+    itemsize = decoder.dtype.itemsize
+    tied = plan.config.tied_head
+    sizes: dict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)  # unquantized and stored bytes
+    for name, module in decoder.named_modules():
+        tensors = list(module.parameters(recurse=False))
+        if isinstance(module, Matrix):
+            role: Role = "head" if name == "head" else "embedding" if name == "embedding" else "layer"
+            form = _format_name(plan.schemes[role], plan.dtype)
+            key = ("head", f"{form}, tied to the embedding") if tied and role == "embedding" else (role, form)
+            sizes[key].append((module.rows * module.columns * itemsize, _bytes(tensors)))
+        else:
+            sizes["other", plan.dtype] += [(tensor.nbytes, tensor.nbytes) for tensor in tensors]
+    stored = tuple(
+        StoredGroup(role, form, len(pairs), sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs))
+        for (role, form), pairs in sorted(sizes.items())
+    )
+    cache_bytes = sum(tensor.nbytes for layer in decoder.empty_cache() for tensor in layer)
+    return Description(
+        name=source.name,
+        config=plan.config,
+        random_weights=source.random_weights,
+        recipe=recipe.to_json(),
+        dtype=plan.dtype,
+        device_type=plan.device_type,
+        context_length=plan.context_length,
+        stored=stored,
+        cache_bytes=cache_bytes,
+    )
+
+
+def _bytes(tensors: list[nn.Parameter]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _format_name(scheme: Scheme | None, dtype: str) -> str:
+    if scheme is None:
+        return dtype
+    grouping = f"in groups of {scheme.group_size}" if scheme.group_size else "with a scale for each row"
+    return f"int{scheme.bits} {grouping}"
