@@ -1,0 +1,82 @@
+"""Exports a model as one self-contained shared library."""
+
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from torchchat.exporter.output import replacing
+from torchchat.exporter.pool import compile_programs
+from torchchat.exporter.programs import list_programs
+from torchchat.models.artifact.container import CLOSING_MARK, front_matter
+from torchchat.models.artifact.manifest import Manifest
+from torchchat.models.artifact.target import host_target
+from torchchat.models.chaining import chained_kernel_prefix
+from torchchat.models.devices import find_device
+from torchchat.models.resources import available_memory, require_room
+from torchchat.models.sources.source import ModelSource
+from torchchat.quantize.plan import describe, make_plan
+from torchchat.quantize.recipe import Recipe
+from torchchat.quantize.weights import stored_tensors
+
+_CODE_AND_TEXT_BYTES = 50_000_000  # an allowance, for the check of disk space
+
+
+def export_dso(
+    source: ModelSource,
+    recipe: Recipe,
+    path: Path,
+    *,
+    dynamic_shapes: bool = False,
+    context_length: int | None = None,
+) -> Manifest:
+    """`recipe` has been through `resolve_settings`."""
+    device = find_device(recipe.device or "fast")
+    plan = make_plan(source.config, recipe, device, context_length)
+    programs = list_programs(plan, dynamic_shapes)
+    description = describe(plan, source, recipe)
+    manifest = Manifest(
+        description, source.text.describe(), host_target(device), programs, chained_kernel_prefix(device)
+    )
+    decoder = plan.decoder(tuned=False)
+    largest = max(tensor.nbytes for tensor in decoder.parameters())
+    require_room(
+        3 * largest, available_memory(), "memory to convert the largest matrix", "Close other programs."
+    )
+
+    with replacing(path, description.weight_bytes + _CODE_AND_TEXT_BYTES) as file, torch.inference_mode():
+        compiled = compile_programs(plan, manifest.target, device, programs)
+        stock = compiled.pop(programs[0])
+        libraries = {program.file: result.library for program, result in compiled.items()}
+        start = file.write(front_matter(stock.library, manifest, source.text, libraries, stock.tail_size))
+        offsets = {
+            constant.name.removeprefix("decoder."): start + constant.offset for constant in stock.constants
+        }
+        _write_tensors(file, offsets, stored_tensors(decoder, source, device))
+        file.seek(start + stock.tail_size - len(CLOSING_MARK))
+        file.write(CLOSING_MARK)
+    return manifest
+
+
+def _write_tensors(file: BinaryIO, offsets: Mapping[str, int], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Writes one tensor while the next is made. What is never written, the cache, stays a hole."""
+
+    def write(offset: int, tensor: Tensor) -> None:
+        file.seek(offset)
+        size = file.write(tensor.view(torch.uint8).numpy().data)
+        # Starts the write-back now, which would otherwise all wait for the final sync.
+        os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+
+    with ThreadPoolExecutor(1) as writer:
+        previous: Future[None] | None = None
+        for name, tensor in tensors:
+            on_host = tensor.cpu()
+            if previous is not None:
+                previous.result()
+            previous = writer.submit(write, offsets[name], on_host)
+        if previous is not None:
+            previous.result()

@@ -1,0 +1,50 @@
+"""A compile worker: a process that takes programs from a shared list until none is left."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from torchchat.models.artifact.manifest import Program, Target
+from torchchat.quantize.plan import Plan
+
+
+class Jobs(NamedTuple):
+    plan: Plan
+    target: Target
+    device: torch.device
+    entries: dict[Program, Path]  # where each result goes
+    scratch: Path
+    header_cache: Path
+
+
+def _die_with_parent() -> None:
+    """The parent holds our stdin open. Our process group includes the compilers that we started."""
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    from torchchat.exporter import aoti
+    from torchchat.exporter.programs import traceable
+
+    jobs: Jobs = pickle.loads(Path(sys.argv[1]).read_bytes())
+    if jobs.device.type == "cuda":
+        torch.cuda.set_device(jobs.device)
+    aoti.prepare(jobs.target, jobs.header_cache)
+    for program, entry in jobs.entries.items():
+        folder = jobs.scratch / program.name
+        try:
+            folder.mkdir()
+        except FileExistsError:  # another worker has claimed it
+            continue
+        view = traceable(jobs.plan.decoder(tuned=True), jobs.device.type, program.kind, program.tokens)
+        aoti.compile_program(view, jobs.device, folder).save(folder / "entry")
+        (folder / "entry").replace(entry)
+    os._exit(0)  # tearing torch down takes seconds
