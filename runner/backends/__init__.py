@@ -1,0 +1,1 @@
+"""Ways to run the decoder. All pass the contract tests in tests/runner/test_backends.py."""

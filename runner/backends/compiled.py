@@ -1,0 +1,68 @@
+"""Runs a checkpoint through torch.compile, with the kernels that an export would hold."""
+
+import torch
+from torch import Tensor
+
+from torchchat.models.attention.cache import Placement
+from torchchat.models.decoder import Block, Decoder
+from torchchat.models.resources import require_compiler
+from torchchat.models.sources.source import ModelSource
+from torchchat.quantize.recipe import Recipe
+from torchchat.runner.backends.cuda_graph import GraphDrawer
+from torchchat.runner.backends.eager import EagerBackend
+
+# Each model that a process compiles adds variants of the same three functions.
+_VARIANTS = 256
+
+
+class CompiledBackend(EagerBackend):
+    """One block is compiled and serves every layer. Prompts stay eager unless `compile_prefill`."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        recipe: Recipe,
+        context_length: int | None = None,
+        compile_prefill: bool = False,
+    ) -> None:
+        require_compiler("--compile")
+        super().__init__(source, recipe, context_length)
+        self._compile_prefill = compile_prefill
+        self._tuned = self.plan.decoder(tuned=True)
+        self._tuned.load_state_dict(self.decoder.state_dict(), assign=True)
+        torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _VARIANTS)
+        self._embed, self._block, self._logits = (
+            torch.compile(function, fullgraph=True, dynamic=False)
+            for function in (Decoder.embed, Block.forward, Decoder.logits)
+        )
+        if self.device.type == "cuda":
+            from torchchat.models.sampling.cuda import draw
+
+            with torch.inference_mode():
+                self.drawer = GraphDrawer(self.description, self.device, self._tuned_forward, draw, None)
+
+    def forward(self, tokens: Tensor, positions: Tensor, want_logits: bool = True) -> Tensor | None:
+        if tokens.shape[1] == 1 or self._compile_prefill:
+            return self._tuned_forward(tokens, positions)
+        return super().forward(tokens, positions, want_logits)
+
+    def _tuned_forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        _any_length(tokens, 1)
+        _any_length(positions, 1)
+        hidden = self._embed(self._tuned, tokens)
+        for block, cache in zip(self._tuned.blocks, self.cache, strict=True):
+            _any_length(hidden, 0)
+            hidden = self._block(
+                block, hidden, self._tuned.rotations, Placement(positions, self.slots), cache
+            )
+        return self._logits(self._tuned, hidden[-1:].clone())
+
+    def warm_up(self, prompt_tokens: int) -> None:
+        if self._compile_prefill:
+            self.read([0] * min(prompt_tokens, self.chunk_size(prompt_tokens)), 0)
+        super().warm_up(prompt_tokens)
+
+
+def _any_length(tensor: Tensor, dimension: int) -> None:
+    if tensor.shape[dimension] > 1:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
