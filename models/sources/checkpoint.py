@@ -67,7 +67,7 @@ def _read_headers(checkpoint: Path) -> dict[str, _Entry]:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     if key in entries:
                         raise TorchchatError(
-                            f"{key} is in both {entries[key].file} and {shard}. Name one with --checkpoint-path."
+                            f"{key} is in {entries[key].file} and {shard}. Name one with --checkpoint-path."
                         )
                     if not key.endswith("rotary_emb.inv_freq"):  # Older files store this derived table.
                         header = file.get_slice(key)

@@ -73,7 +73,9 @@ def _download(repo: str, cache: Path | None, token: str | None, weights: bool, t
     def fetch(name: str) -> bool:
         try:
             hf_hub_download(repo, name, revision=folder.name, cache_dir=cache, token=token)
-        except RemoteEntryNotFoundError:
+        except OSError as error:
+            if _status(error) != 404:  # Mirrors send a bare 404, without the Hub's "EntryNotFound".
+                raise
             return False
         return True
 
@@ -93,12 +95,18 @@ def _download(repo: str, cache: Path | None, token: str | None, weights: bool, t
     return folder
 
 
+def _causes(error: BaseException) -> list[BaseException]:
+    return [error, *_causes(error.__cause__)] if error.__cause__ else [error]
+
+
+def _status(error: Exception) -> int | None:
+    """The HTTP status behind an error, which the client often wraps in a cache miss."""
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((response.status_code for response in responses if response is not None), None)
+
+
 def _explain(repo: str, error: Exception) -> TorchchatError:
-    causes: list[BaseException] = [error]
-    while causes[-1].__cause__:
-        causes.append(causes[-1].__cause__)
-    statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in causes)
-    status = next(filter(None, statuses), None)
+    status = _status(error)
     page = f"{constants.ENDPOINT}/{repo}"
 
     if isinstance(error, RemoteEntryNotFoundError):
@@ -114,7 +122,7 @@ def _explain(repo: str, error: Exception) -> TorchchatError:
         message = f"There is no such model as {repo} on the Hub (404), and no such folder. Check the name."
     elif status:
         message = f"The Hub answered {status} for {repo}, which is not cached. Try again later."
-    elif any(isinstance(cause, OfflineModeIsEnabled) for cause in causes):
+    elif any(isinstance(cause, OfflineModeIsEnabled) for cause in _causes(error)):
         message = f"{repo} is not cached, and HF_HUB_OFFLINE keeps torchchat offline. Unset it to download."
     elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         message = f"Cannot store {repo}: {error}. Make room, or choose another folder with --model-directory."

@@ -16,7 +16,7 @@ def find_shards(checkpoint: Path) -> list[Path]:
     if not checkpoint.is_dir():
         if checkpoint.suffix in (".pth", ".pt", ".bin", ".gguf"):
             raise TorchchatError(
-                f"{checkpoint}: {checkpoint.suffix} checkpoints are not supported. Use the model's safetensors."
+                f"{checkpoint}: {checkpoint.suffix} checkpoints are not supported. Use safetensors."
             )
         return [checkpoint]
     if (checkpoint / SINGLE_FILE).is_file():

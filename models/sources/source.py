@@ -120,7 +120,7 @@ def _offline_config(named: NamedModel | None, model_directory: Path | None) -> M
     for folder in cached_folders(named.name, model_directory):
         return read_config(folder / "config.json")
     raise TorchchatError(
-        f"--random-weights downloads nothing, and the architecture of {named.name} is not built in or cached. "
+        f"--random-weights downloads nothing, and {named.name} is not built in or cached. "
         "Use an alias, or name its config.json with --params-path."
     )
 

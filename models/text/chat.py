@@ -22,7 +22,7 @@ def encode_chat(assets: TextAssets, tokenizer: Tokenizer, messages: Sequence[Map
     """The prompt for the assistant's next turn. Only the template can write a special token."""
     if assets.chat_template is None:
         raise TorchchatError(
-            "This model has no chat template. Use `generate` with a plain prompt, or an instruction-tuned model."
+            "This model has no chat template. Give `generate` a plain prompt, or use a chat model."
         )
     if not messages:
         raise TorchchatError("A conversation needs at least one message.")

@@ -77,7 +77,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return piece.replace("▁", " ").encode()
 
     @functools.cached_property
-    def _twin(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+    def _twin(self) -> tuple[Any, dict[str, str], dict[int | None, int]]:
         """A copy that reads special tokens as text, and knows each by an alias that no text holds."""
         twin = tokenizers.Tokenizer.from_str(self._native.to_str())
         twin.encode_special_tokens = True

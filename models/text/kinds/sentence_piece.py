@@ -8,12 +8,18 @@ from torchchat.models.errors import TorchchatError
 from torchchat.models.text.assets import TextAssets
 from torchchat.models.text.tokenizer import Tokenizer
 
+# Protobuf merges an appended message into the first. This one turns off add_dummy_prefix and
+# remove_extra_whitespaces (fields 3 and 4) in normalizer_spec (field 3); the library has no setter.
+_KEEP_SPACES = bytes.fromhex("1a04 1800 2000")
+
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, assets: TextAssets) -> None:
         model = self._model = SentencePieceProcessor()
         try:
-            model.LoadFromSerializedProto(assets.tokenizer_file)
+            model.LoadFromSerializedProto(
+                assets.tokenizer_file + (_KEEP_SPACES if assets.space_prefix else b"")
+            )
         except (RuntimeError, ValueError, OSError) as error:
             raise TorchchatError(
                 "The tokenizer is not a SentencePiece model, tiktoken ranks or a tokenizer.json. "
@@ -25,7 +31,6 @@ class SentencePieceTokenizer(Tokenizer):
             self.strips_leading_space = model.Normalize("a").startswith("▁")
         else:
             self.strips_leading_space = assets.space_prefix != "never"
-            model.OverrideNormalizerSpec(add_dummy_prefix=False, remove_extra_whitespaces=False)
 
         controls = [i for i in range(self._pieces) if model.IsControl(i) or model.IsUnknown(i)]
         self.special_ids = {model.IdToPiece(i): i for i in controls} | dict(assets.added_tokens)
