@@ -1,0 +1,174 @@
+"""The real Hub client against a stand-in on the loopback interface."""
+
+import hashlib
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from tests.tiny_models import save_tiny_llama
+from torchchat.models.errors import TorchchatError
+from torchchat.models.sources.source import open_model
+
+REPO = "owner/tiny"
+TOKEN = "hf_notARealToken"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, name = self.server, self.path.rpartition("/")[2]
+        hub.requests.append((self.command, name, self.headers["Authorization"]))
+        body = hub.files.get(name, b"")
+        status, code = hub.failures.get(name) or ((200, None) if body else (404, "EntryNotFound"))
+        self.send_response(status)
+        if code:
+            self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.failures, self.requests = files, {}, []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def downloads(self):
+        return {name for method, name, _ in self.requests if method == "GET"}
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny"), max_shard_size="300KB")
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    hub = Hub(
+        {file.name: file.read_bytes() for file in folder.iterdir()} | {"pytorch_model.bin": b"unwanted"}
+    )
+    endpoint = f"http://127.0.0.1:{hub.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("TORCHCHAT_MODELDIR", raising=False)
+    yield hub
+    hub.stop()
+
+
+def test_only_needed_files_are_downloaded_and_only_once(hub, folder, capsys):
+    source = open_model(REPO, hf_token=TOKEN)
+    assert (source.name, source.text) == (REPO, open_model(str(folder)).text)
+    assert hub.downloads() == {file.name for file in folder.iterdir()}
+    assert {token for _, _, token in hub.requests} == {f"Bearer {TOKEN}"}
+    assert capsys.readouterr().out == ""
+    hub.requests.clear()
+    assert open_model(REPO).config == open_model(REPO, random_weights=True).config == source.config
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ((401, None), "log in"),
+        ((401, "GatedRepo"), "log in"),
+        ((403, "GatedRepo"), rf"Accept its licence at http://127.0.0.1:\d+/{REPO}"),
+        ((403, None), "Accept its licence"),
+        ((404, "RepoNotFound"), "no such model"),
+        ((404, "EntryNotFound"), "no config.json"),
+        ((503, None), "503"),
+    ],
+)
+def test_a_refusal_says_what_to_do_and_hides_the_token(hub, capsys, failure, message):
+    hub.failures["config.json"] = failure
+    with pytest.raises(TorchchatError, match=message) as caught:
+        open_model(REPO, hf_token=TOKEN)
+    assert TOKEN not in str(caught.value) + "".join(capsys.readouterr())
+
+
+def test_with_the_hub_down_a_cached_model_still_opens(hub):
+    config = open_model(REPO).config
+    hub.stop()
+    assert open_model(REPO).config == config
+    with pytest.raises(TorchchatError, match="offline"):
+        open_model("owner/other")
+
+
+def test_offline_mode_and_random_weights_make_no_request(hub, monkeypatch):
+    assert open_model("llama3", random_weights=True).config.layers == 32
+    with pytest.raises(TorchchatError, match="downloads nothing"):
+        open_model(REPO, random_weights=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(TorchchatError, match="HF_HUB_OFFLINE"):
+        open_model(REPO)
+    assert hub.requests == []
+
+
+def test_a_rerun_finishes_an_interrupted_download(hub):
+    last = max(name for name in hub.files if name.endswith(".safetensors"))
+    hub.failures[last] = (403, None)
+    with pytest.raises(TorchchatError, match="403"):
+        open_model(REPO)
+    hub.failures.clear()
+    hub.requests.clear()
+    open_model(REPO)
+    assert hub.downloads() == {last}
+
+
+def test_a_mirrors_bare_404_for_an_optional_file_is_no_error(hub):
+    hub.failures["chat_template.jinja"] = (404, None)
+    assert open_model(REPO).text.chat_template is None
+
+
+def test_another_architecture_is_refused_before_its_weights_download(hub):
+    hub.files["config.json"] = b'{"model_type": "mamba"}'
+    with pytest.raises(TorchchatError, match="mamba"):
+        open_model(REPO)
+    assert hub.downloads() == {"config.json"}
+
+
+def test_a_local_checkpoint_takes_no_weights_from_the_hub(hub, folder, tmp_path):
+    bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*config*", "token*"))
+    assert open_model(REPO, checkpoint_path=bare).text.stop_ids == (2,)
+    assert not any("safetensors" in name for name in hub.downloads())
+
+
+def test_the_model_directory_comes_from_the_flag_then_the_environment(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHCHAT_MODELDIR", str(tmp_path / "from-environment"))
+    open_model(REPO, model_directory=tmp_path / "from-flag")
+    assert [path.name for path in tmp_path.iterdir()] == ["from-flag"]
+    open_model(REPO)
+    assert list((tmp_path / "from-environment").rglob("*.safetensors"))
+
+
+def test_a_model_directory_that_cannot_be_written_is_explained(hub, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(TorchchatError, match="--model-directory"):
+        open_model(REPO, model_directory=tmp_path / "file")
+
+
+def test_models_in_the_older_cache_are_found(hub, folder, tmp_path):
+    shutil.copytree(folder, tmp_path / ".torchchat" / "model-cache" / REPO)
+    assert open_model(REPO).name == REPO
+    assert hub.requests == []
