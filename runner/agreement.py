@@ -1,0 +1,115 @@
+"""Settings given beside an artifact cannot change it, so each must agree with its manifest."""
+
+import json
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from torchchat.models.artifact.container import Artifact
+from torchchat.models.errors import TorchchatError
+from torchchat.models.sources.hub_config import read_config
+from torchchat.models.sources.identity import architecture_difference, check_model_matches
+from torchchat.models.sources.text_files import read_text_assets
+from torchchat.models.text.tokenizer import load_tokenizer
+from torchchat.quantize.recipe import Recipe, parse_recipe, resolve_settings
+
+_log = logging.getLogger("torchchat")
+
+
+def check_settings(
+    artifact: Artifact, recipe: Recipe, dtype: str | None, device: str | None, max_seq_length: int | None
+) -> str | None:
+    """Returns the device to run on. The environment only gives defaults, so the artifact beats it."""
+    held = artifact.manifest.model
+    resolved, notices = resolve_settings(recipe, dtype, device)
+    if not (dtype or recipe.dtype):
+        if os.getenv("TORCHCHAT_PRECISION") and resolved.dtype != held.dtype:
+            notices.append(
+                f"Using {held.dtype} from the artifact, not {resolved.dtype} from TORCHCHAT_PRECISION."
+            )
+        resolved = replace(resolved, dtype=held.dtype)
+    if not (device or recipe.device or str(resolved.device).startswith(("fast", held.device_type))):
+        notices.append(
+            f"Using {held.device_type} from the artifact, not {resolved.device} from TORCHCHAT_DEVICE."
+        )
+        resolved = replace(resolved, device=held.device_type)
+    for notice in notices:
+        _log.warning(notice)
+    if resolved.dtype != held.dtype:
+        flag = "--dtype" if dtype else "--quantize"
+        raise _refusal(artifact, flag, f"holds {held.dtype}, not {resolved.dtype}")
+    if max_seq_length not in (None, held.context_length):
+        cause = f"has a context of {held.context_length} tokens, not {max_seq_length}"
+        raise _refusal(artifact, "--max-seq-length", cause)
+    if recipe.layer or recipe.head or recipe.embedding:
+        _check_schemes(artifact, resolved)
+    return resolved.device
+
+
+def check_origin(
+    artifact: Artifact,
+    model: str | None,
+    checkpoint_path: Path | None,
+    params_path: Path | None,
+    tokenizer_path: Path | None,
+    random_weights: bool,
+) -> None:
+    held = artifact.manifest.model
+    if model is not None:
+        check_model_matches(model, held.name, held.config)
+    if random_weights and not held.random_weights:
+        raise _refusal(artifact, "--random-weights", "holds a checkpoint's weights, not random ones")
+    if params_path and (difference := architecture_difference(held.config, read_config(params_path))):
+        raise _refusal(artifact, "--params-path", f"holds another architecture ({difference})")
+    if tokenizer_path:
+        _check_tokenizer(artifact, tokenizer_path)
+    if checkpoint_path:
+        _check_checkpoint(artifact, checkpoint_path)
+
+
+def _refusal(artifact: Artifact, flag: str, cause: str) -> TorchchatError:
+    return TorchchatError(f"{artifact.path} {cause}. Leave {flag} out, or export again with it.")
+
+
+def _check_schemes(artifact: Artifact, recipe: Recipe) -> None:
+    """Compares plans, in which defaults are filled in, so two spellings of a recipe agree."""
+    from torchchat.quantize.plan import make_plan
+
+    held = artifact.manifest.model
+    ours, theirs = (
+        make_plan(held.config, candidate, torch.device(held.device_type), held.context_length).schemes
+        for candidate in (parse_recipe(held.recipe), recipe)
+    )
+    if ours != theirs:
+        raise _refusal(artifact, "--quantize", f"was exported with another recipe, {json.dumps(held.recipe)}")
+
+
+def _check_tokenizer(artifact: Artifact, path: Path) -> None:
+    given = read_text_assets(path, artifact.text.vocab_size)
+    if given.tokenizer_file == artifact.text.tokenizer_file:
+        return
+    # One vocabulary is often published in two kinds of file.
+    ids = range(given.vocab_size)
+    ours, theirs = (list(map(load_tokenizer(assets).token_bytes, ids)) for assets in (artifact.text, given))
+    if ours != theirs:
+        raise _refusal(artifact, "--tokenizer-path", f"holds another tokenizer than {path}")
+
+
+def _check_checkpoint(artifact: Artifact, path: Path) -> None:
+    from torchchat.models.sources.checkpoint import open_checkpoint
+
+    held = artifact.manifest.model
+    if not path.exists():
+        raise TorchchatError(
+            f"--checkpoint-path {path} does not exist. An artifact needs none: leave it out."
+        )
+    if held.random_weights:
+        raise _refusal(artifact, "--checkpoint-path", "holds random weights")
+    params = (path if path.is_dir() else path.parent) / "config.json"
+    if params.is_file() and (difference := architecture_difference(held.config, read_config(params))):
+        raise _refusal(artifact, "--checkpoint-path", f"holds another architecture ({difference})")
+    open_checkpoint(path, held.config)  # refuses tensors of other names or shapes
+    _log.warning(f"The weights come from {artifact.path}. Only their shapes are checked against {path}.")

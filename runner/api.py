@@ -1,0 +1,225 @@
+"""The Python API: `load` a model or an artifact and generate from it, or `export` one. See docs/python.md."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchchat.models.artifact.container import open_artifact
+from torchchat.models.artifact.manifest import Manifest
+from torchchat.models.description import Description
+from torchchat.models.errors import TorchchatError
+from torchchat.models.sampling.settings import Sampling
+from torchchat.quantize.recipe import Recipe, parse_recipe, resolve_settings
+from torchchat.runner.agreement import check_origin, check_settings
+from torchchat.runner.backends.base import Backend
+from torchchat.runner.engine import Completion, Engine, Piece, Request
+from torchchat.runner.threads import set_threads
+
+if TYPE_CHECKING:
+    from torchchat.models.sources.source import ModelSource
+
+__all__ = ["Completion", "Model", "TorchchatError", "export", "load"]
+
+StrPath = str | os.PathLike[str]
+RecipeSpec = str | Path | Mapping[str, Any]
+
+_log = logging.getLogger("torchchat")
+_CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".gguf", ".pt", ".pth", ".bin")
+
+
+@dataclass(frozen=True)
+class Model:
+    """A loaded model. It holds one sequence: starting a generation ends the one before it."""
+
+    engine: Engine
+    mode: str  # eager, compile, compile-prefill, static or dynamic
+    load_s: float
+
+    @property
+    def description(self) -> Description:
+        return self.engine.backend.description
+
+    def request(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_new_tokens: int = Request.max_new_tokens,
+        seed: int | None = None,
+        sample: int = 0,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        apply_chat_template: bool = False,
+        **sampling: Any,
+    ) -> Request:
+        """A checked request for `engine`. `sampling` takes the fields of `Sampling`."""
+        engine = self.engine
+        if not isinstance(prompt, str):
+            if apply_chat_template:
+                raise TorchchatError("A chat template needs the prompt as text, not as token ids.")
+            ids = list(prompt)
+        elif apply_chat_template:
+            from torchchat.models.text.chat import encode_chat
+
+            ids = encode_chat(engine.text, engine.tokenizer, [{"role": "user", "content": prompt}])
+        else:
+            ids = engine.tokenizer.encode(prompt)
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        request = Request(ids, max_new_tokens, Sampling(**sampling), seed, sample, stops, ignore_eos)
+        engine.check(request)
+        return request
+
+    def warm_up(self, request: Request) -> float:
+        """Pays the one-time costs that would count in that request's times. Returns the seconds they took."""
+        started = time.perf_counter()
+        self.engine.warm_up(request)
+        return time.perf_counter() - started
+
+    def stream(self, prompt: str | Sequence[int], **options: Any) -> Iterator[str]:
+        """The completion's text, piece by piece. The options are those of `request`."""
+        events = self.engine.generate(self.request(prompt, **options))
+        return (event.text for event in events if isinstance(event, Piece))
+
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> Completion:
+        """The whole completion, with its tokens and times. The options are those of `request`."""
+        *_, completion = self.engine.generate(self.request(prompt, **options))
+        assert isinstance(completion, Completion)
+        return completion
+
+
+def load(
+    model: StrPath | None = None,
+    *,
+    dso_path: StrPath | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    quantize: RecipeSpec | None = None,
+    max_seq_length: int | None = None,
+    compile: bool = False,
+    compile_prefill: bool = False,
+    sequential_prefill: bool = False,
+    threads: int | None = None,
+    random_weights: bool = False,
+    checkpoint_path: StrPath | None = None,
+    params_path: StrPath | None = None,
+    tokenizer_path: StrPath | None = None,
+    model_directory: StrPath | None = None,
+    hf_token: str | None = None,
+) -> Model:
+    """Loads an artifact, an alias, a Hub id or a folder. The options are the command line's flags.
+
+    Beside an artifact they are checked against its manifest, and nothing is downloaded.
+    """
+    started = time.perf_counter()
+    if dso_path is None and model is not None and _is_artifact(model):
+        model, dso_path = None, model
+    recipe = parse_recipe(quantize)
+    set_threads(threads)
+    backend: Backend
+    if dso_path is not None:
+        from torchchat.runner.backends.dso import DsoBackend
+
+        if compile or compile_prefill:
+            raise TorchchatError(
+                "An artifact is compiled already. Leave --compile and --compile-prefill out."
+            )
+        artifact = open_artifact(Path(dso_path).expanduser())
+        paths = _path(checkpoint_path), _path(params_path), _path(tokenizer_path)
+        check_origin(artifact, None if model is None else os.fspath(model), *paths, random_weights)
+        backend = DsoBackend(artifact, check_settings(artifact, recipe, dtype, device, max_seq_length))
+        text, mode = artifact.text, "dynamic" if artifact.manifest.dynamic_shapes else "static"
+    else:
+        from torchchat.runner.backends.compiled import CompiledBackend
+        from torchchat.runner.backends.eager import EagerBackend
+
+        recipe = _resolve(recipe, dtype, device)
+        source = _open_source(
+            model, checkpoint_path, params_path, tokenizer_path, model_directory, hf_token, random_weights
+        )
+        text = source.text
+        if compile or compile_prefill:
+            backend = CompiledBackend(source, recipe, max_seq_length, compile_prefill)
+            mode = "compile-prefill" if compile_prefill else "compile"
+        else:
+            backend, mode = EagerBackend(source, recipe, max_seq_length), "eager"
+    backend.sequential_prefill = sequential_prefill
+    engine = Engine(backend, text)
+    backend.synchronize()
+    return Model(engine, mode, time.perf_counter() - started)
+
+
+def export(
+    model: StrPath | None,
+    output_dso_path: StrPath,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    quantize: RecipeSpec | None = None,
+    max_seq_length: int | None = None,
+    dynamic_shapes: bool = False,
+    threads: int | None = None,
+    random_weights: bool = False,
+    checkpoint_path: StrPath | None = None,
+    params_path: StrPath | None = None,
+    tokenizer_path: StrPath | None = None,
+    model_directory: StrPath | None = None,
+    hf_token: str | None = None,
+) -> Manifest:
+    """Compiles a model into one self-contained file. The options are the command line's flags."""
+    from torchchat.exporter.dso import export_dso
+
+    if model is not None and _is_artifact(model):
+        raise TorchchatError(
+            f"{model} is not a model to export. Name an alias, a Hub id or a model's folder."
+        )
+    recipe = _resolve(parse_recipe(quantize), dtype, device)
+    set_threads(threads)
+    source = _open_source(
+        model, checkpoint_path, params_path, tokenizer_path, model_directory, hf_token, random_weights
+    )
+    path = Path(output_dso_path).expanduser()
+    return export_dso(source, recipe, path, dynamic_shapes=dynamic_shapes, context_length=max_seq_length)
+
+
+def _is_artifact(model: StrPath) -> bool:
+    name = os.path.expanduser(model)  # noqa: PTH111 (os.path takes any text without raising)
+    return name.endswith(".so") or (os.path.isfile(name) and not name.endswith(_CHECKPOINT_SUFFIXES))  # noqa: PTH113
+
+
+def _path(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
+
+
+def _resolve(recipe: Recipe, dtype: str | None, device: str | None) -> Recipe:
+    from torchchat.models.devices import find_device
+
+    recipe, notices = resolve_settings(recipe, dtype, device)
+    for notice in notices:
+        _log.warning(notice)
+    find_device(recipe.device or "fast")  # a missing GPU is refused before a download
+    return recipe
+
+
+def _open_source(
+    model: StrPath | None,
+    checkpoint_path: StrPath | None,
+    params_path: StrPath | None,
+    tokenizer_path: StrPath | None,
+    model_directory: StrPath | None,
+    hf_token: str | None,
+    random_weights: bool,
+) -> "ModelSource":
+    from torchchat.models.sources.source import open_model
+
+    return open_model(
+        None if model is None else os.fspath(model),
+        checkpoint_path=_path(checkpoint_path),
+        params_path=_path(params_path),
+        tokenizer_path=_path(tokenizer_path),
+        model_directory=_path(model_directory),
+        hf_token=hf_token,
+        random_weights=random_weights,
+    )

@@ -1,0 +1,79 @@
+"""`bench --compare`: every way to run one model, each in a fresh process so that none inherits memory."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchchat.models.errors import TorchchatError
+from torchchat.runner.bench.report import Report
+from torchchat.runner.cli.parser import model_options
+
+_LAUNCH = "from torchchat.runner.cli.main import main; raise SystemExit(main())"
+_EXPERIMENT = ("prompt_tokens", "depth", "max_new_tokens", "repeats", "sequential_prefill")
+
+
+def compare_modes(args: argparse.Namespace) -> list[Report]:
+    for name in "dso_path", "compile", "baseline":
+        if getattr(args, name):
+            raise TorchchatError(
+                f"--compare runs a model in all four ways, and takes no {_flag(name)}. Leave one of them out."
+            )
+    model = model_options(args) | {"verbose": args.verbose}
+    experiment = {name: getattr(args, name) for name in _EXPERIMENT} | {"json": True}
+    compiled = {"compile": True, "compile_prefill": args.compile_prefill}
+    outputs = [
+        _run("eager", "bench", args.model, model | experiment),
+        _run("compile", "bench", args.model, model | experiment | compiled),
+    ]
+    for mode in "static", "dynamic":
+        with tempfile.TemporaryDirectory(prefix="torchchat-") as folder:
+            path = Path(folder) / "model.so"
+            _run(
+                mode,
+                "export",
+                args.model,
+                model | {"output_dso_path": path, "dynamic_shapes": mode == "dynamic"},
+            )
+            running = {
+                "dso_path": path,
+                "device": args.device,
+                "threads": args.threads,
+                "verbose": args.verbose,
+            }
+            outputs.append(
+                _run(
+                    mode,
+                    "bench",
+                    None,
+                    running | {"quantize": args.quantize, "dtype": args.dtype} | experiment,
+                )
+            )
+    return [json.loads(output) for output in outputs]
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _run(mode: str, verb: str, model: str | None, options: Mapping[str, Any]) -> str:
+    """A verb's stdout. Its progress and errors go to our stderr."""
+    print(f"Running {verb} for {mode}", file=sys.stderr)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", "-c", _LAUNCH, verb, *([] if model is None else [model])]
+    for name, value in options.items():
+        if name == "hf_token" and value:
+            environment["HF_TOKEN"] = value
+        elif value is True:
+            command.append(_flag(name))
+        elif value is not None and value is not False:
+            command += [f"{_flag(name)}={each}" for each in (value if isinstance(value, list) else [value])]
+    result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
+    if result.returncode:
+        raise TorchchatError(f"--compare stopped: {verb} for {mode} ended with status {result.returncode}.")
+    return result.stdout

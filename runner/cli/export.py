@@ -1,0 +1,28 @@
+"""The `export` verb."""
+
+import argparse
+import sys
+import time
+
+from torchchat.runner import api
+from torchchat.runner.cli.loading import api_options
+from torchchat.runner.cli.summary import RANDOM_WEIGHTS, format_sizes
+
+
+def run(args: argparse.Namespace) -> int:
+    started = time.perf_counter()
+    manifest = api.export(
+        args.model, args.output_dso_path, dynamic_shapes=args.dynamic_shapes, **api_options(args)
+    )
+    model, target = manifest.model, manifest.target
+    print(format_sizes(model))
+    if model.random_weights:
+        print(RANDOM_WEIGHTS)
+    if args.verbose:
+        print("Programs:", ", ".join(program.name for program in manifest.programs), file=sys.stderr)
+    shapes = "dynamic" if manifest.dynamic_shapes else "static"
+    print(
+        f"Exported {model.name} for {target.device_type} ({target.instruction_set}, {shapes} shapes) "
+        f"to {args.output_dso_path} in {time.perf_counter() - started:.1f} sec"
+    )
+    return 0

@@ -1,0 +1,49 @@
+"""The `inspect` verb. It loads neither torch nor the artifact's code."""
+
+import argparse
+import json
+
+from torchchat.models.artifact.container import Artifact, open_artifact
+from torchchat.models.resources import format_bytes
+from torchchat.runner.cli.summary import format_sizes
+from torchchat.runner.cli.table import format_table
+
+
+def run(args: argparse.Namespace) -> int:
+    artifact = open_artifact(args.file or args.dso_path)
+    artifact.file.close()
+    model = artifact.manifest.model
+    if args.json:
+        sizes = {
+            "file_bytes": artifact.size,
+            "weight_bytes": model.weight_bytes,
+            "cache_bytes": model.cache_bytes,
+        }
+        print(json.dumps(artifact.manifest.to_json() | sizes, indent=2))
+    else:
+        print(format_table(_facts(artifact), text_columns=2), format_sizes(model), sep="\n\n")
+    return 0
+
+
+def _facts(artifact: Artifact) -> list[tuple[str, str]]:
+    manifest, text = artifact.manifest, artifact.text
+    model, config, target = manifest.model, manifest.model.config, manifest.target
+    return [
+        ("Model", model.name + (" (random weights)" if model.random_weights else "")),
+        (
+            "Architecture",
+            f"{config.layers} layers, width {config.width}, MLP {config.mlp_width}, {config.heads} heads, "
+            f"{config.kv_heads} KV heads, vocabulary {config.vocab_size}",
+        ),
+        ("Dtype", model.dtype),
+        ("Recipe", json.dumps(model.recipe)),
+        ("Context", f"{model.context_length} tokens"),
+        ("Shapes", "dynamic" if manifest.dynamic_shapes else "static"),
+        ("Device", f"{target.device_type} ({target.instruction_set}, {target.machine})"),
+        ("Torch", target.torch_version),
+        ("Tokenizer", text.kind),
+        ("Chat template", "no" if text.chat_template is None else "yes"),
+        ("Stop ids", ", ".join(map(str, text.stop_ids)) or "none"),
+        ("Programs", ", ".join(program.name for program in manifest.programs)),
+        ("File", f"{format_bytes(artifact.size)}, of which the empty cache needs no disk space"),
+    ]

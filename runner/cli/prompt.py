@@ -1,0 +1,25 @@
+"""Reads `--prompt-file`."""
+
+from pathlib import Path
+
+from torchchat.models.errors import TorchchatError
+from torchchat.models.resources import format_bytes
+
+_MAX_CHARACTERS = 4_000_000  # about a million tokens
+
+
+def read_prompt(name: str) -> str:
+    """The text as it is, but for a byte order mark and Windows line ends."""
+    source, subject = (0, "The prompt on stdin") if name == "-" else (Path(name), f"The prompt file {name}")
+    try:
+        with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise TorchchatError(f"{subject} cannot be read: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise TorchchatError(f"{subject} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    if len(text) > _MAX_CHARACTERS:
+        raise TorchchatError(f"{subject} is larger than {format_bytes(_MAX_CHARACTERS)}. Shorten it.")
+    if "\0" in text:
+        raise TorchchatError(f"{subject} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    return text

@@ -1,0 +1,43 @@
+"""Fixtures that all tests share. An export is slow, so there is one artifact for the whole run."""
+
+import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """Tests neither read the developer's settings nor fill their compile cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHCHAT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in "TORCHCHAT_DEVICE", "TORCHCHAT_PRECISION", "TORCHCHAT_MODELDIR":
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A Llama of `save_tiny_llama`'s defaults, in a folder named tiny. Do not change it."""
+    from tests.tiny_models import save_tiny_llama
+
+    return save_tiny_llama(tmp_path_factory.mktemp("model") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_artifact(tiny_folder, tmp_path_factory):
+    """The path of `tiny_folder`'s static fp32 export for the CPU. Do not change it."""
+    from torchchat.runner.api import export
+
+    path = tmp_path_factory.mktemp("artifact") / "tiny.so"
+    export(tiny_folder, path, device="cpu", dtype="fp32")
+    return path
