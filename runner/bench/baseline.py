@@ -12,6 +12,7 @@ from torchchat.runner.bench.report import FORMAT_VERSION, Experiment, Report
 
 _log = logging.getLogger("torchchat")
 _TOLERANCE = 0.1
+_MAX_BYTES = 1_000_000
 _PEAK_MEMORY = "peak memory in bytes"
 _REMEDY = "Write a new one with `bench --json`."
 
@@ -22,9 +23,13 @@ class Baseline:
         self._tolerance = _TOLERANCE if tolerance is None else tolerance
         if not 0 <= self._tolerance < 1:
             raise TorchchatError(f"--tolerance is {tolerance}, but must be from 0 to below 1: 0.05 is 5%.")
+        if path.is_file() and path.stat().st_size > _MAX_BYTES:
+            raise TorchchatError(f"{path} is too large to be a bench report. {_REMEDY}")
         stored = read_json_object(path)
         version = stored.get("format_version")
-        if type(version) is int and version > FORMAT_VERSION:
+        if type(version) is not int:
+            raise TorchchatError(f"{path} is not a bench report: it has no format_version. {_REMEDY}")
+        if version > FORMAT_VERSION:
             raise TorchchatError(
                 f"{path} has format version {version}, and this torchchat reads up to {FORMAT_VERSION}. "
                 "Upgrade torchchat."

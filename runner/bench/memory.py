@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Self
 
 import psutil
@@ -50,8 +51,9 @@ def read_bandwidth(device: torch.device) -> float:
     """Bytes a second, at best, of two ways to read a buffer once. Which is faster depends on the machine."""
     size = min(_BUFFER_BYTES[device.type], free_memory(device) // 2)
     buffer = torch.ones(max(1, size // (4 * _ROW)), _ROW, dtype=torch.float32, device=device)
+    reads: list[Callable[[], torch.Tensor]] = [buffer.sum, lambda: buffer @ buffer[0]]
     best = float("inf")
-    for read in (buffer.sum, lambda: buffer @ buffer[0]) * _READS:
+    for read in reads * _READS:
         started = time.perf_counter()
         read().sum().item()  # waits for the device
         best = min(best, time.perf_counter() - started)

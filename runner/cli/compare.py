@@ -15,6 +15,7 @@ from torchchat.runner.bench.report import Report
 from torchchat.runner.cli.parser import model_options
 
 _LAUNCH = "from torchchat.runner.cli.main import main; raise SystemExit(main())"
+_BESIDE_ARTIFACT = ("device", "dtype", "quantize", "threads", "verbose")  # a recipe may name the GPU
 _EXPERIMENT = ("prompt_tokens", "depth", "max_new_tokens", "repeats", "sequential_prefill")
 
 
@@ -24,6 +25,8 @@ def compare_modes(args: argparse.Namespace) -> list[Report]:
             raise TorchchatError(
                 f"--compare runs a model in all four ways, and takes no {_flag(name)}. Leave one of them out."
             )
+    if str(args.model).endswith(".so"):
+        raise TorchchatError("--compare exports a model itself. Name the model, not an artifact.")
     model = model_options(args) | {"verbose": args.verbose}
     experiment = {name: getattr(args, name) for name in _EXPERIMENT} | {"json": True}
     compiled = {"compile": True, "compile_prefill": args.compile_prefill}
@@ -40,18 +43,13 @@ def compare_modes(args: argparse.Namespace) -> list[Report]:
                 args.model,
                 model | {"output_dso_path": path, "dynamic_shapes": mode == "dynamic"},
             )
-            running = {
-                "dso_path": path,
-                "device": args.device,
-                "threads": args.threads,
-                "verbose": args.verbose,
-            }
+            running = {name: model[name] for name in _BESIDE_ARTIFACT} | {"dso_path": path}
             outputs.append(
                 _run(
                     mode,
                     "bench",
                     None,
-                    running | {"quantize": args.quantize, "dtype": args.dtype} | experiment,
+                    running | experiment,
                 )
             )
     return [json.loads(output) for output in outputs]

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _explain(error: Exception) -> str | None:
     """None for a fault of ours, which keeps its traceback."""
-    if isinstance(error, TorchchatError):
+    if isinstance(error, TorchchatError | OSError):  # the second, such as a full disk, names its cause
         return str(error)
     # Native code reports these as a plain RuntimeError, so the words are all there is to go by.
     exhausted = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
