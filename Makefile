@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= smollm2
+PROMPT ?= Once upon a time,
+
+TORCH := torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: run test
+
+run: $(VENV)/.run
+	$(BIN)/python torchchat.py export $(MODEL) --output-dso-path model.so
+	$(BIN)/python torchchat.py generate --dso-path model.so --prompt "$(PROMPT)"
+
+test: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python -m pytest
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes first, or the package's open range would take the newest release.
+$(VENV)/.run: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install $(TORCH)
+	$(BIN)/python -m pip install $(TORCH) --editable .
+	touch $@
+
+# A CUDA build of torch brings its own Triton, which the test extra's would conflict with.
+$(VENV)/.test: $(VENV)/.run
+	extra=$$($(BIN)/python -c 'import torch; print("dev" if torch.version.cuda else "test")') && \
+	$(BIN)/python -m pip install $(TORCH) --editable ".[$$extra]"
+	touch $@
