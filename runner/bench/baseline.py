@@ -28,7 +28,7 @@ class Baseline:
         stored = read_json_object(path)
         version = stored.get("format_version")
         if type(version) is not int:
-            raise TorchchatError(f"{path} is not a bench report: it has no format_version. {_REMEDY}")
+            raise TorchchatError(f"{path} is not a bench report: it has no integer format_version. {_REMEDY}")
         if version > FORMAT_VERSION:
             raise TorchchatError(
                 f"{path} has format version {version}, and this torchchat reads up to {FORMAT_VERSION}. "
