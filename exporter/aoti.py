@@ -5,15 +5,29 @@
 
 import math
 import struct
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor
 from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops import triton_kernel_wrap
-from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
+from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa, ir, lowering
+from torch._inductor.codegen import cpp
+from torch._inductor.codegen.wrapper import (
+    AllocateLine,
+    EfficientPeakEstimate,
+    EnterSubgraphLine,
+    ExitSubgraphLine,
+)
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchchat.exporter.compiled import Compiled, Constant
 from torchchat.exporter.programs import Traceable
@@ -26,13 +40,19 @@ _OPTIONS: dict[str, Any] = {
     "compile_threads": 1,  # the workers are the parallelism
 }
 _DEVICE_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {"cpp.dynamic_threads": True, "cpp.enable_floating_point_contract_flag": "fast"},
+    "cpu": {"aot_inductor.precompile_headers": False},
     "cuda": {
         "aot_inductor.embed_kernel_binary": True,
         "aot_inductor.precompile_headers": False,
         "triton.autotune_pointwise": False,
     },
 }
+_CPU_LOOP_OPTIONS: dict[str, Any] = {
+    "cpp.dynamic_threads": True,
+    "cpp.threads": 16,  # only decides how many loops are collapsed; the real count is chosen at run time
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
+_SMALLEST_PARALLEL_LOOP = 1024  # iterations
 _X86_MARCH = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}
 _CPU_CONSTANT_ALIGNMENT = 64
 
@@ -68,7 +88,7 @@ def _remember_kernel_analyses() -> None:
         # Impure assembly would make every input count as written. Chaining's touches no tensor.
         arguments = arguments | ({"CHAINED": False} if "CHAINED" in arguments else {})
         constants = {name: value for name, value in arguments.items() if isinstance(value, int | float | str)}
-        key = f"{id(kernel)} {constants}"
+        key = f"{kernel.fn.__name__} {constants}"  # each call has its own wrapper around the kernel
         if key not in modules:
             modules[key] = original(kernel, arguments, descriptors)
         return modules[key]
@@ -87,6 +107,135 @@ def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
     return original
+
+
+@contextmanager
+def _cpu_loop_tuning() -> Iterator[None]:
+    """What the CPU kernels need of Inductor's C++ back end. It changes their speed, not their results."""
+
+    def flags(original: Any, options: Any) -> list[str]:
+        # Inductor leaves loops over int16 scalar, for the compiler to vectorize.
+        return [flag for flag in original(options) if flag != "fno-tree-loop-vectorize"]
+
+    def load(original: Any, kernel: Any, name: str, index: Any, dtype: torch.dtype, *mask: Any) -> Any:
+        # Given a count, even a whole vector of integers is copied through the stack.
+        line, count = original(kernel, name, index, dtype, *mask), kernel.tiling_factor
+        return line.replace(f", static_cast<int64_t>({count}))", ")") if dtype == torch.int32 else line
+
+    def parallel_depth(original: Any, kernel: Any, most: Any, threads: int) -> Any:
+        # Sharing out a sum, or a short loop, costs more than it saves.
+        if kernel.reduction_depth <= most.start_depth or kernel.size_hint() < _SMALLEST_PARALLEL_LOOP:
+            return cpp.ParallelDepth(parallel_depth=0, start_depth=0)
+        return original(kernel, most, threads)
+
+    # A run of serial loops goes to one thread, with one barrier after them all and not one after each.
+    def begin_serial(_: Any, region: Any) -> bool:
+        if region.in_parallel:
+            region.code.writeline("#pragma omp master")
+        region.needs_barrier = region.in_parallel
+        return bool(region.in_parallel)
+
+    def begin_parallel(original: Any, region: Any, threads: int) -> None:
+        if vars(region).pop("needs_barrier", False) and region.in_parallel:
+            region.code.writeline("#pragma omp barrier")
+        original(region, threads)
+
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # both are widened to float32
+        stack.enter_context(config.patch(_CPU_LOOP_OPTIONS))
+        for owner, name, replacement in (
+            (cpp_builder.BuildOptionsBase, "get_cflags", flags),
+            (cpp.CppVecKernel, "_get_vec_load_line", load),
+            (cpp.CppKernel, "decide_parallel_depth", parallel_depth),
+            (cpp.CppKernel, "need_use_acc_helper", lambda *_: False),  # a cascade of partial sums
+            # Loops are fused by the bytes that they share, and a size read at run time would count as none.
+            (GraphLowering, "get_dep_size_hint", lambda original, *args, **kw: original(*args, **kw) or 4096),
+            (cpp.WorkSharing, "single", begin_serial),
+            (cpp.WorkSharing, "parallel", begin_parallel),
+            # Reuse every buffer: the estimate of peak memory cannot see into subroutines.
+            (AllocateLine, "should_reuse_buffer", lambda *_: True),
+            (EfficientPeakEstimate, "update_peak_between", lambda *_: None),
+        ):
+            stack.callback(setattr, owner, name, _replace(owner, name, replacement))
+        yield
+
+
+def cpu_backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """For `torch.compile`: Inductor, tuned as for an export."""
+    with _cpu_loop_tuning():
+        return torch._inductor.compile(graph, inputs)
+
+
+class _Subroutine:
+    """Lowered once, and written as a C++ lambda where it is first called.
+
+    If the number of tokens is open, the lambda has a second body, for one token.
+    """
+
+    def __init__(self, name: str, module: nn.Module, examples: list[Tensor]) -> None:
+        self.name, self._tokens, self._defined = name, examples[0].shape[0], False
+        self._inputs = [f"input_{index}" for index in range(len(examples))]
+        self._bodies = [self._lower(name, module, examples)]
+        if isinstance(self._tokens, torch.SymInt):
+            with V.fake_mode:
+                single = [t.new_empty([n if isinstance(n, int) else 1 for n in t.shape]) for t in examples]
+            self._bodies.append(self._lower(f"{name}_single", module, single))
+
+    @staticmethod
+    def _lower(name: str, module: nn.Module, examples: list[Tensor]) -> Any:
+        with V.fake_mode, enable_python_dispatcher():
+            traced = make_fx(lambda *inputs: (module(*inputs),), select_decomp_table())(*examples)
+        flat = torch.fx.GraphModule(traced, traced.graph)
+        flat.graph.eliminate_dead_code()
+        graph = V.graph.make_subgraph(flat, examples, name)
+        with V.set_graph_handler(graph):
+            graph.run(*examples)
+        return ir.Subgraph(name=name, graph_module=flat, graph=graph)
+
+    def define(self, wrapper: Any) -> None:
+        if self._defined:
+            return
+        self._defined = True
+        wrapper.writeline(
+            f"auto {self.name} = [&]({', '.join(f'AtenTensorHandle {x}' for x in self._inputs)}) {{"
+        )
+        wrapper.writeline("RAIIAtenTensorHandle result;")
+        openings = ["{"] if len(self._bodies) == 1 else [f"if ({self._tokens} > 1) {{", "else {"]
+        for opening, body in zip(openings, self._bodies, strict=True):
+            wrapper.writeline(opening)
+            wrapper.writeline(EnterSubgraphLine(wrapper, body.graph))
+            wrapper.codegen_subgraph(body, self._inputs, ["result"])
+            wrapper.writeline(ExitSubgraphLine(wrapper))
+            wrapper.writeline("}")
+        wrapper.writeline("return result; };")
+
+
+class _SubroutineCall(ir.ExternKernelAlloc):
+    subroutine: _Subroutine
+
+    def codegen(self, wrapper: Any) -> None:
+        self.subroutine.define(wrapper)
+        arguments = ", ".join(self.codegen_args())
+        wrapper.writeline(f"RAIIAtenTensorHandle {self.get_name()} = {self.subroutine.name}({arguments});")
+
+
+def _lower_subroutines(modules: Mapping[str, nn.Module]) -> None:
+    lowered: dict[str, _Subroutine] = {}
+
+    def lower(name: str, inputs: list[Any], width: int) -> Any:
+        if name not in lowered:
+            nodes: Any = V.graph.current_node.args[1]
+            examples = [node.meta["val"] for node in nodes]
+            lowered[name] = _Subroutine(name, modules[name], examples)
+        inputs = [ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(x)) for x in inputs]
+        layout = ir.FixedLayout(
+            inputs[0].get_device(), inputs[0].get_dtype(), [inputs[0].get_size()[0], width]
+        )
+        call = _SubroutineCall(layout, inputs)
+        call.subroutine = lowered[name]
+        return ir.TensorBox.create(call)
+
+    lowering.lowerings[torch.ops.torchchat.call_subroutine.default] = lower
 
 
 def compile_program(program: Traceable, device: torch.device, folder: Path) -> Compiled:
@@ -119,8 +268,9 @@ def compile_program(program: Traceable, device: torch.device, folder: Path) -> C
     linker = codecache.AotCodeCompiler.__dict__["compile"]
     if owned:
         _replace(codecache.AotCodeCompiler, "compile", link_without_weights)
+    _lower_subroutines(program.subroutines)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _cpu_loop_tuning() if device.type == "cpu" else nullcontext():
             exported = torch.export.export(program.module, inputs, dynamic_shapes=program.dynamic_shapes)
             path = torch._inductor.aot_compile(exported.module(check_guards=False), inputs, options=options)
     finally:

@@ -5,7 +5,7 @@ a block program is run once for each layer, so that a further shape costs one la
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +31,18 @@ class Traceable:
     inputs: dict[str, Tensor]
     outputs: tuple[str, ...]
     dynamic_shapes: Any = None
+    subroutines: dict[str, nn.Module] = field(default_factory=dict)
+
+
+@torch.library.custom_op("torchchat::call_subroutine", mutates_args=())
+def call_subroutine(name: str, inputs: list[Tensor], width: int) -> Tensor:
+    """Stands for code that is compiled once, however often it is called. It may write to the cache unseen."""
+    raise NotImplementedError("only a compiled program can call a subroutine")
+
+
+@call_subroutine.register_fake
+def _(name: str, inputs: list[Tensor], width: int) -> Tensor:
+    return inputs[0].new_empty(inputs[0].shape[0], width)
 
 
 def list_programs(plan: Plan, dynamic_shapes: bool) -> tuple[Program, ...]:
@@ -41,8 +53,8 @@ def list_programs(plan: Plan, dynamic_shapes: bool) -> tuple[Program, ...]:
     shapes: list[Shape] = [("stock", None if dynamic_shapes else 1)]
     shapes += [("block", size) for size in chunks]
     shapes += [("embed", chunks[0]), ("head", 1)]
-    # On a CPU, a static stock program decodes with one call. On CUDA a graph hides the calls.
-    if dynamic_shapes or plan.device_type == "cuda":
+    # On a CPU, the stock program decodes with one call. On CUDA a graph hides the calls.
+    if plan.device_type == "cuda":
         shapes += [("block", 1), ("embed", 1)]
     if plan.device_type == "cuda":
         shapes.append(("sample", 1))
@@ -54,7 +66,7 @@ def list_programs(plan: Plan, dynamic_shapes: bool) -> tuple[Program, ...]:
 def traceable(decoder: Decoder, device_type: str, kind: ProgramKind, tokens: int | None) -> Traceable:
     with torch.device("meta"):
         if kind == "stock":
-            return _stock(decoder, tokens)
+            return _stock(decoder, tokens, use_subroutines=device_type == "cpu")
         assert tokens is not None
         if kind == "block":
             return _block(decoder, tokens, cut_padding=device_type == "cpu" and tokens > 1)
@@ -82,6 +94,26 @@ class _Stock(nn.Module):
         return self.decoder.logits(self.decoder(tokens, Placement(input_pos[None], self.slots), cache))[None]
 
 
+class _StockOfSubroutines(_Stock):
+    """Calls the block and head programs, so that compile time does not grow with the number of layers."""
+
+    def __init__(self, decoder: Decoder, block: Traceable, head: Traceable) -> None:
+        super().__init__(decoder)
+        self._block_inputs, self._head_inputs = tuple(block.inputs), tuple(head.inputs)
+
+    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        config = self.decoder.config
+        known = dict(self.named_parameters()) | dict(self.named_buffers())
+        known |= {"hidden": self.decoder.embed(tokens), "positions": input_pos[None]}
+        for layer in range(config.layers):
+            inputs = [known[name.format(layer=layer)] for name in self._block_inputs]
+            known["hidden"] = call_subroutine("block", inputs, config.width)
+        logits: Tensor = call_subroutine(
+            "head", [known[name] for name in self._head_inputs], config.vocab_size
+        )
+        return logits[None]
+
+
 def _integers(*shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.int32)
 
@@ -90,12 +122,19 @@ def _hidden(decoder: Decoder, tokens: int) -> Tensor:
     return torch.zeros(tokens, decoder.config.width, dtype=decoder.activation_dtype)
 
 
-def _stock(decoder: Decoder, tokens: int | None) -> Traceable:
+def _stock(decoder: Decoder, tokens: int | None, use_subroutines: bool) -> Traceable:
     context_length = len(decoder.rotations)
     example = tokens or min(context_length, _PROMPT_CHUNKS["cpu"][0])
     inputs = {"tokens": _integers(1, example), "input_pos": _integers(example)}
     length = torch.export.Dim("length", min=1, max=context_length)
-    return Traceable(_Stock(decoder), inputs, ("logits",), None if tokens else ({1: length}, {0: length}))
+    dynamic_shapes = None if tokens else ({1: length}, {0: length})
+    if not use_subroutines:
+        return Traceable(_Stock(decoder), inputs, ("logits",), dynamic_shapes)
+    block, head = _block(decoder, 1, cut_padding=False), _head(decoder, 1)
+    subroutines = {"block": block.module, "head": head.module}
+    return Traceable(
+        _StockOfSubroutines(decoder, block, head), inputs, ("logits",), dynamic_shapes, subroutines
+    )
 
 
 class _Function(nn.Module):

@@ -30,6 +30,10 @@ class Matrix(nn.Module, ABC):
     def encode(self, values: Tensor) -> dict[str, Tensor]:
         """The tensors that store `values` `[any rows, columns]`, by attribute name."""
 
+    def arrange(self, stacked: Tensor) -> Tensor:
+        """One of `encode`'s tensors for all the rows, in its stored order."""
+        return stacked
+
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     wide = x.float()

@@ -41,10 +41,14 @@ class IntegerMatrix(Matrix):
         self.zeros = None if symmetric else weight(rows, self.groups, dtype=torch.float16)
 
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        steps = self.packing.unpack(self.words[rows]).unflatten(1, (self.groups, self.group_size)).float()
+        codes = self.packing.unpack(self._select(self.words, rows))
+        steps = codes.unflatten(1, (self.groups, self.group_size)).float()
         if self.zeros is not None:
-            steps = steps - self.zeros[rows][..., None]
-        return (steps * self.scales[rows][..., None]).flatten(1)[:, : self.columns]
+            steps = steps - self._select(self.zeros, rows)[..., None]
+        return (steps * self._select(self.scales, rows)[..., None]).flatten(1)[:, : self.columns]
+
+    def _select(self, stored: Tensor, rows: Tensor | slice) -> Tensor:
+        return stored[rows]
 
     def encode(self, values: Tensor) -> dict[str, Tensor]:
         groups = F.pad(values.float(), (0, self.padded_columns - self.columns)).unflatten(

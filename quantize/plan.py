@@ -15,6 +15,7 @@ from torchchat.models.errors import TorchchatError
 from torchchat.models.matrix import Matrix
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
+from torchchat.quantize.interleaved import InterleavedMatrix
 from torchchat.quantize.kernels.packings import packing_for
 from torchchat.quantize.recipe import Recipe, Scheme
 
@@ -45,7 +46,9 @@ class Plan:
             return FloatMatrix(rows, columns, getattr(torch, self.dtype))
         group_size = scheme.group_size or 0
         packing = packing_for(self.device_type, scheme.bits, group_size)
-        return IntegerMatrix(rows, columns, packing, group_size, scheme.symmetric)
+        interleaved = self.device_type == "cpu" and packing.planes == 4
+        form = InterleavedMatrix if interleaved else IntegerMatrix
+        return form(rows, columns, packing, group_size, scheme.symmetric)
 
 
 def _kernel_module(device_type: str) -> ModuleType:

@@ -34,7 +34,7 @@ def stored_tensors(
         rows = matrix.rows if only_copied else max(1, _BLOCK_VALUES[device.type] // matrix.columns)
         blocks = [matrix.encode(block) for tensor in tensors for block in tensor.split(rows)]
         for field in blocks[0]:
-            yield f"{name}.{field}", _stack([block[field] for block in blocks])
+            yield f"{name}.{field}", matrix.arrange(_stack([block[field] for block in blocks]))
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:

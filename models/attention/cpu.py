@@ -1,36 +1,62 @@
 """Attention for Inductor's C++ back end. Its cost follows the position, which it reads at run time."""
 
+import math
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchchat.models.attention.cache import LayerCache, Placement, split_heads
-from torchchat.models.rope import rotate
+from torchchat.models.materialize import materialize
+
+FEW_TOKENS = 4  # up to here, a pass waits for memory and not for arithmetic
 
 
 def attend(qkv: Tensor, rotations: Tensor, placement: Placement, cache: LayerCache) -> Tensor:
     """One sequence, with its padding already cut off."""
     positions, slot = placement.positions[0], placement.slots
     _, kv_heads, context_length, head_dim = cache.keys.shape
+    few = statically_known_true(qkv.shape[0] <= FEW_TOKENS)
+    shortest = 1 if few else 2  # torch 2.11 must know that the fused kernel's keys have a second row
+    length: Any = (positions.max() + 1).clamp(min=shortest).item()
+    torch._check(length >= shortest)
+    torch._check(length <= context_length)
+
     queries, keys, values = split_heads(qkv, cache)
     angles = rotations[positions]
     where = (slot, torch.arange(kv_heads), positions[:, None])
-    cache.keys.index_put_(where, rotate(keys, angles).to(cache.keys.dtype))
+    cache.keys.index_put_(where, _rotate(keys, angles).to(cache.keys.dtype))
     cache.values.index_put_(where, values.to(cache.values.dtype))
-
-    length = positions.max().item() + 1
-    torch._check(length >= 1)
-    torch._check(length <= context_length)
-    keys = cache.keys.narrow(2, 0, length)[slot].float()  # [1, kv_heads, length, head_dim]
-    values = cache.values.narrow(2, 0, length)[slot].float()
-    queries = rotate(queries, angles)
-    if statically_known_true(qkv.shape[0] == 1):
-        grouped = queries.view(kv_heads, -1, 1, head_dim) * head_dim**-0.5
-        weights = (grouped * keys[0, :, None]).sum(-1).softmax(-1)
-        return (weights[..., None] * values[0, :, None]).sum(-2).view(1, -1)
+    queries = _rotate(queries, angles)
+    keys, values = (stored.narrow(2, 0, length)[slot] for stored in cache)  # [1, kv_heads, length, head_dim]
     visible = torch.arange(length) <= positions[:, None]
+    if few:
+        return _streamed(queries * head_dim**-0.5, keys, values, visible)
     attended = F.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys, values, attn_mask=visible, enable_gqa=True
+        queries.transpose(0, 1)[None], keys.float(), values.float(), attn_mask=visible, enable_gqa=True
     )
     return attended[0].transpose(0, 1).flatten(1)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def _streamed(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    """Reads the cache where it lies, widening it in registers."""
+    count, _, head_dim = queries.shape
+    kv_heads = keys.shape[1]
+    grouped = materialize(queries).unflatten(1, (kv_heads, -1, 1)).permute(1, 2, 0, 3, 4)
+    keys, values = keys[0, :, None, None], values[0, :, None, None]
+    scores = (grouped * keys).sum(-1)  # [kv_heads, group, count, length]
+    if not statically_known_true(count == 1):
+        scores = scores.where(visible, -math.inf)
+    weights = materialize((scores - scores.amax(-1, keepdim=True)).exp())
+    # Fused into one loop, the parts' sums take in a whole value at each step.
+    parts = [(weights[..., None] * part).sum(-2) for part in values.chunk(math.gcd(head_dim, 4), dim=-1)]
+    attended = torch.cat(parts, dim=-1) / weights.sum(-1, keepdim=True)
+    return attended.permute(2, 0, 1, 3).flatten(1)

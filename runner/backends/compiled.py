@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchchat.exporter.aoti import cpu_backend
 from torchchat.models.attention.cache import Placement
 from torchchat.models.decoder import Block, Decoder
 from torchchat.models.resources import require_compiler
@@ -31,8 +32,9 @@ class CompiledBackend(EagerBackend):
         self._tuned = self.plan.decoder(tuned=True)
         self._tuned.load_state_dict(self.decoder.state_dict(), assign=True)
         torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _VARIANTS)
+        backend = cpu_backend if self.device.type == "cpu" else "inductor"
         self._embed, self._block, self._logits = (
-            torch.compile(function, fullgraph=True, dynamic=False)
+            torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
             for function in (Decoder.embed, Block.forward, Decoder.logits)
         )
         if self.device.type == "cuda":

@@ -1,0 +1,9 @@
+"""A hint to Inductor, which otherwise repeats a cheap expression inside every loop that reads it."""
+
+from torch import Tensor
+
+
+def materialize(computed: Tensor) -> Tensor:
+    """The same values, written once to contiguous memory: `as_strided` needs a real buffer."""
+    computed = computed.contiguous()
+    return computed.as_strided(computed.shape, computed.stride())
