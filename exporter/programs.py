@@ -123,7 +123,7 @@ def _hidden(decoder: Decoder, tokens: int) -> Tensor:
 
 
 def _stock(decoder: Decoder, tokens: int | None, use_subroutines: bool) -> Traceable:
-    context_length = len(decoder.rotations)
+    context_length = decoder.context_length
     example = tokens or min(context_length, _PROMPT_CHUNKS["cpu"][0])
     inputs = {"tokens": _integers(1, example), "input_pos": _integers(example)}
     length = torch.export.Dim("length", min=1, max=context_length)
@@ -207,7 +207,7 @@ def _sample(decoder: Decoder, tokens: int) -> Traceable:
     from torchchat.models.sampling.state import SamplerState
 
     vocab_size = decoder.config.vocab_size
-    state = SamplerState.empty(vocab_size, len(decoder.rotations), torch.device("meta"))
+    state = SamplerState.empty(vocab_size, decoder.context_length, torch.device("meta"))
     module = _Function(lambda logits, *fields: draw(logits, SamplerState(*fields)))
     return Traceable(
         module, {"logits": torch.zeros(tokens, vocab_size)} | state._asdict(), ("candidate_counts",)

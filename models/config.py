@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torchchat.models.errors import TorchchatError
+
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,19 @@ class ModelConfig:
     qkv_bias: bool = False
     attention_output_bias: bool = False
     mlp_bias: bool = False
+    activation: Activation = "silu"
+    qk_norm: bool = False  # an RMS norm over each query and key head, before RoPE
+    output_norms: bool = False  # an RMS norm on what attention and the MLP add to the residual stream
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # None: 1 / sqrt(head_dim)
+    residual_scale: float = 1.0  # on what attention and the MLP add
+    logit_scale: float = 1.0
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
+    sliding_window: int | None = None  # tokens that one sees, itself included
+    sliding_layers: tuple[int, ...] = ()
+    sliding_rope_base: float | None = None  # the sliding layers' own, unscaled RoPE, if they have one
+    unrotated_layers: tuple[int, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -40,7 +55,9 @@ class ModelConfig:
     def from_json(cls, stored: Mapping[str, Any]) -> "ModelConfig":
         """The inverse of `to_json`. A field that this version does not know is an error."""
         try:
-            fields = dict(stored)
+            fields = {
+                key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
+            }
             if fields.get("rope_scaling") is not None:
                 fields["rope_scaling"] = Llama3RopeScaling(**fields["rope_scaling"])
             return cls(**fields)

@@ -1,16 +1,18 @@
 """The one decoder. Decode, prefill and scoring are this forward pass at different shapes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from torchchat.models.attention import reference
-from torchchat.models.attention.cache import Attend, LayerCache, Placement
+from torchchat.models.attention.cache import LayerCache, Placement
+from torchchat.models.attention.rule import Attend, AttentionRule, soft_cap
 from torchchat.models.config import ModelConfig
-from torchchat.models.matrix import Fusion, Matrix, Project, project_reference, weight
+from torchchat.models.matrix import Fusion, Matrix, Project, project_reference, rms_norm, weight
+from torchchat.models.rope import layer_ropes
 
 Role = Literal["layer", "head", "embedding"]
 MakeMatrix = Callable[[Role, int, int], Matrix]
@@ -29,33 +31,63 @@ REFERENCE_KERNELS = Kernels(project_reference, reference.attend)
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, dtype: torch.dtype, make: MakeMatrix, kernels: Kernels) -> None:
         super().__init__()
-        self.eps = config.norm_eps
+        self.config = config
         self.kernels = kernels
         width, mlp_width = config.width, config.mlp_width
         qkv_rows = (config.heads + 2 * config.kv_heads) * config.head_dim
 
-        def bias(rows: int, present: bool) -> nn.Parameter | None:
+        def vector(rows: int, present: bool) -> nn.Parameter | None:
             return weight(rows, dtype=dtype) if present else None
 
         self.attention_norm = weight(width, dtype=dtype)
         self.qkv = make("layer", qkv_rows, width)
-        self.qkv_bias = bias(qkv_rows, config.qkv_bias)
+        self.qkv_bias = vector(qkv_rows, config.qkv_bias)
         self.out = make("layer", width, config.heads * config.head_dim)
-        self.out_bias = bias(width, config.attention_output_bias)
+        self.out_bias = vector(width, config.attention_output_bias)
         self.mlp_norm = weight(width, dtype=dtype)
         self.gate_up = make("layer", 2 * mlp_width, width)
-        self.gate_up_bias = bias(2 * mlp_width, config.mlp_bias)
+        self.gate_up_bias = vector(2 * mlp_width, config.mlp_bias)
         self.down = make("layer", width, mlp_width)
-        self.down_bias = bias(width, config.mlp_bias)
+        self.down_bias = vector(width, config.mlp_bias)
+        self.query_norm = vector(config.head_dim, config.qk_norm)
+        self.key_norm = vector(config.head_dim, config.qk_norm)
+        self.out_norm = vector(width, config.output_norms)
+        self.down_norm = vector(width, config.output_norms)
+        varies = config.sliding_layers or len(layer_ropes(config)[0]) > 1
+        self.variant = weight(2, dtype=torch.int32) if varies else None
 
     def forward(self, hidden: Tensor, rotations: Tensor, placement: Placement, cache: LayerCache) -> Tensor:
         """`[sequences * tokens, width]` to the same."""
-        project = self.kernels.project
-        qkv = project(hidden, self.qkv, Fusion(self.attention_norm, self.eps, self.qkv_bias))
-        attended = self.kernels.attend(qkv, rotations, placement, cache)
-        hidden = project(attended, self.out, Fusion(bias=self.out_bias, residual=hidden))
-        gated = project(hidden, self.gate_up, Fusion(self.mlp_norm, self.eps, self.gate_up_bias, gated=True))
-        return project(gated, self.down, Fusion(bias=self.down_bias, residual=hidden))
+        config, project = self.config, self.kernels.project
+        qkv = project(hidden, self.qkv, Fusion(self.attention_norm, config.norm_eps, self.qkv_bias))
+        scale = config.attention_scale or config.head_dim**-0.5
+        rule = AttentionRule(rotations, scale, config.attention_softcap, self.variant)
+        attended = self.kernels.attend(self._norm_heads(qkv), rule, placement, cache)
+        hidden = self._add(hidden, attended, self.out, self.out_bias, self.out_norm)
+        gate = Fusion(self.mlp_norm, config.norm_eps, self.gate_up_bias, gated=config.activation)
+        return self._add(
+            hidden, project(hidden, self.gate_up, gate), self.down, self.down_bias, self.down_norm
+        )
+
+    def _norm_heads(self, qkv: Tensor) -> Tensor:
+        if self.query_norm is None or self.key_norm is None:
+            return qkv
+        # One expression over all heads, values included, compiles to one kernel.
+        heads = qkv.unflatten(1, (-1, self.config.head_dim))
+        head = torch.arange(heads.shape[1], device=qkv.device)[:, None]
+        gain = torch.where(head < self.config.heads, self.query_norm, self.key_norm)
+        is_value = head >= self.config.heads + self.config.kv_heads
+        return torch.where(is_value, heads, rms_norm(heads, gain, self.config.norm_eps)).flatten(1)
+
+    def _add(
+        self, hidden: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Tensor | None
+    ) -> Tensor:
+        add = Fusion(scale=self.config.residual_scale, residual=hidden)
+        if norm is None:
+            return self.kernels.project(x, matrix, replace(add, bias=bias))
+        return add.after(
+            rms_norm(self.kernels.project(x, matrix, Fusion(bias=bias)), norm, self.config.norm_eps)
+        )
 
 
 class Decoder(nn.Module):
@@ -66,22 +98,26 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.config = config
+        self.context_length = context_length
         self.dtype = dtype
         self.kernels = kernels
         self.activation_dtype = kernels.activation_dtype or dtype
         self.embedding = make("embedding", config.vocab_size, config.width)
-        self.rotations = weight(context_length, config.head_dim, dtype=torch.float32)
+        self.rotations = weight(
+            len(layer_ropes(config)[0]), context_length, config.head_dim, dtype=torch.float32
+        )
         self.blocks = nn.ModuleList(Block(config, dtype, make, kernels) for _ in range(config.layers))
         self.norm = weight(config.width, dtype=dtype)
         self.head = None if config.tied_head else make("head", config.vocab_size, config.width)
 
     def empty_cache(self, slots: int = 1) -> list[LayerCache]:
-        shape = (slots, self.config.kv_heads, len(self.rotations), self.config.head_dim)
+        shape = (slots, self.config.kv_heads, self.context_length, self.config.head_dim)
         return [LayerCache(self.norm.new_zeros(shape), self.norm.new_zeros(shape)) for _ in self.blocks]
 
     def embed(self, tokens: Tensor) -> Tensor:
         """int32 `[sequences, tokens]` to `[sequences * tokens, width]`."""
-        return self.embedding.dense(tokens.flatten()).to(self.activation_dtype)
+        rows = self.embedding.dense(tokens.flatten()).to(self.activation_dtype)
+        return rows if self.config.embedding_scale == 1 else rows * self.config.embedding_scale
 
     def forward(self, tokens: Tensor, placement: Placement, cache: Sequence[LayerCache]) -> Tensor:
         """The last block's output, `[sequences * tokens, width]`."""
@@ -92,29 +128,6 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[tokens, width]` to float32 `[tokens, vocab_size]`."""
-        fusion = Fusion(self.norm, self.config.norm_eps, float32_output=True)
-        return self.kernels.project(hidden, self.embedding if self.head is None else self.head, fusion)
-
-
-_BLOCK_MATRICES = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "out": ("self_attn.o_proj",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
-}
-
-
-def checkpoint_names(decoder: Decoder) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each matrix, norm and bias, with the checkpoint tensors that are stacked to make it."""
-    yield "embedding", ("model.embed_tokens.weight",)
-    for index, block in enumerate(decoder.blocks):
-        ours, theirs = f"blocks.{index}", f"model.layers.{index}"
-        yield f"{ours}.attention_norm", (f"{theirs}.input_layernorm.weight",)
-        yield f"{ours}.mlp_norm", (f"{theirs}.post_attention_layernorm.weight",)
-        for name, parts in _BLOCK_MATRICES.items():
-            yield f"{ours}.{name}", tuple(f"{theirs}.{part}.weight" for part in parts)
-            if getattr(block, f"{name}_bias") is not None:
-                yield f"{ours}.{name}_bias", tuple(f"{theirs}.{part}.bias" for part in parts)
-    yield "norm", ("model.norm.weight",)
-    if decoder.head is not None:
-        yield "head", ("lm_head.weight",)
+        fusion = Fusion(self.norm, self.config.norm_eps, scale=self.config.logit_scale, float32_output=True)
+        logits = self.kernels.project(hidden, self.embedding if self.head is None else self.head, fusion)
+        return soft_cap(logits, self.config.logit_softcap)

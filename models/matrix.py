@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchchat.models.config import Activation
+
 
 def weight(*shape: int, dtype: torch.dtype) -> nn.Parameter:
     """Room for a stored tensor. A parameter, because AOTInductor copies every buffer while compiling."""
@@ -42,12 +44,13 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Fusion:
-    """What surrounds a product, in order: norm, (product), bias, gate, residual, cast."""
+    """What surrounds a product, in order: norm, (product), bias, gate, scale, residual, cast."""
 
     norm: Tensor | None = None  # [columns]
     norm_eps: float = 0.0
     bias: Tensor | None = None  # [rows]
-    gated: bool = False  # silu(first half of the rows) * second half
+    gated: Activation | None = None  # activation(first half of the rows) * second half
+    scale: float = 1.0
     residual: Tensor | None = None
     float32_output: bool = False
 
@@ -59,7 +62,9 @@ class Fusion:
             y = y + self.bias
         if self.gated:
             gate, up = y.chunk(2, dim=-1)
-            y = F.silu(gate) * up
+            y = (F.silu(gate) if self.gated == "silu" else F.gelu(gate, approximate="tanh")) * up
+        if self.scale != 1:
+            y = y * self.scale
         if self.residual is not None:
             y = y + self.residual
         return y.float() if self.float32_output else y

@@ -1,23 +1,48 @@
 """Rotary position embedding, in the Hub's convention: element i pairs with i + head_dim / 2."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchchat.models.config import ModelConfig
+from torchchat.models.config import Llama3RopeScaling, ModelConfig
 
 
-def rotation_table(config: ModelConfig, context_length: int) -> Tensor:
-    """float32 `[context_length, head_dim]`: the cosines of a position's angles, then their sines."""
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
-    frequencies = 1.0 / config.rope_base**exponents
-    if scaling := config.rope_scaling:
+class Rope(NamedTuple):
+    base: float
+    scaling: Llama3RopeScaling | None
+
+
+def layer_ropes(config: ModelConfig) -> tuple[list[Rope | None], list[int]]:
+    """The distinct RoPEs of a model, where None does not rotate, and each layer's index among them."""
+    ropes: list[Rope | None] = [Rope(config.rope_base, config.rope_scaling)] * config.layers
+    for layer in config.sliding_layers if config.sliding_rope_base else ():
+        ropes[layer] = Rope(config.sliding_rope_base or config.rope_base, None)
+    for layer in config.unrotated_layers:
+        ropes[layer] = None
+    distinct = list(dict.fromkeys(ropes))
+    return distinct, [distinct.index(rope) for rope in ropes]
+
+
+def rotation_tables(config: ModelConfig, context_length: int) -> Tensor:
+    """float32 `[ropes, context_length, head_dim]`: the cosines of a position's angles, then their sines."""
+    positions = torch.arange(context_length, dtype=torch.float32)
+    angles = torch.stack(
+        [torch.outer(positions, _frequencies(rope, config.head_dim)) for rope in layer_ropes(config)[0]]
+    )
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+def _frequencies(rope: Rope | None, head_dim: int) -> Tensor:
+    if rope is None:
+        return torch.zeros(head_dim // 2)
+    frequencies: Tensor = 1.0 / rope.base ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    if scaling := rope.scaling:
         turns = frequencies * scaling.original_context_length / (2 * math.pi)
         kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
-    angles = torch.outer(torch.arange(context_length, dtype=torch.float32), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+    return frequencies
 
 
 def rotate(heads: Tensor, rotations: Tensor) -> Tensor:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchchat.models.decoder import Decoder, checkpoint_names
+from torchchat.models.decoder import Decoder
 from torchchat.models.matrix import Matrix
+from torchchat.models.parameters import checkpoint_names, derived_tensors
 from torchchat.models.progress import track
-from torchchat.models.rope import rotation_table
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.formats import FloatMatrix
 
@@ -22,7 +22,7 @@ def stored_tensors(
     """Each of the decoder's parameters by name, on `device` or the CPU, whichever took less copying."""
     modules = dict(decoder.named_modules())
     cpu = torch.device("cpu")
-    yield "rotations", rotation_table(decoder.config, len(decoder.rotations))
+    yield from derived_tensors(decoder)
     for name, parts in track(list(checkpoint_names(decoder)), "Reading weights"):
         matrix = modules.get(name)
         only_copied = matrix is None or isinstance(matrix, FloatMatrix)

@@ -1,6 +1,5 @@
 """Where the tokens of one pass stand, and the cache that they read and write."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,11 +15,6 @@ class Placement(NamedTuple):
 class LayerCache(NamedTuple):
     keys: Tensor  # [slots, kv_heads, context_length, head_dim]
     values: Tensor
-
-
-# (queries, keys and values [sequences * tokens, (heads + 2 * kv_heads) * head_dim], rotation table, ...)
-# to [sequences * tokens, heads * head_dim]
-Attend = Callable[[Tensor, Tensor, Placement, LayerCache], Tensor]
 
 
 def split_heads(qkv: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,40 +4,45 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchchat.models.attention.cache import LayerCache, Placement, split_heads
+from torchchat.models.attention.reference import mix_values
+from torchchat.models.attention.rule import AttentionRule, soft_cap
 from torchchat.models.materialize import materialize
 
 FEW_TOKENS = 4  # up to here, a pass waits for memory and not for arithmetic
 
 
-def attend(qkv: Tensor, rotations: Tensor, placement: Placement, cache: LayerCache) -> Tensor:
+def attend(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache) -> Tensor:
     """One sequence, with its padding already cut off."""
     positions, slot = placement.positions[0], placement.slots
-    _, kv_heads, context_length, head_dim = cache.keys.shape
+    _, kv_heads, context_length, _ = cache.keys.shape
     few = statically_known_true(qkv.shape[0] <= FEW_TOKENS)
     shortest = 1 if few else 2  # torch 2.11 must know that the fused kernel's keys have a second row
-    length: Any = (positions.max() + 1).clamp(min=shortest).item()
+    first: Any = 0
+    if rule.variant is not None:  # a sliding layer reads its window alone
+        first = (positions.min() + 1 - rule.variant[1]).clamp(0, context_length - shortest).item()
+        torch._check(first >= 0)
+        torch._check(first <= context_length - shortest)
+    length: Any = (positions.max() + 1 - first).clamp(min=shortest).item()
     torch._check(length >= shortest)
-    torch._check(length <= context_length)
+    torch._check(first + length <= context_length)
 
     queries, keys, values = split_heads(qkv, cache)
-    angles = rotations[positions]
+    angles = rule.angles(positions)
     where = (slot, torch.arange(kv_heads), positions[:, None])
     cache.keys.index_put_(where, _rotate(keys, angles).to(cache.keys.dtype))
     cache.values.index_put_(where, values.to(cache.values.dtype))
     queries = _rotate(queries, angles)
-    keys, values = (stored.narrow(2, 0, length)[slot] for stored in cache)  # [1, kv_heads, length, head_dim]
-    visible = torch.arange(length) <= positions[:, None]
+    keys, values = (
+        stored.narrow(2, first, length)[slot] for stored in cache
+    )  # [1, kv_heads, length, head_dim]
+    visible = rule.visible(torch.arange(length) + first, positions)
     if few:
-        return _streamed(queries * head_dim**-0.5, keys, values, visible)
-    attended = F.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys.float(), values.float(), attn_mask=visible, enable_gqa=True
-    )
-    return attended[0].transpose(0, 1).flatten(1)
+        return _streamed(queries * rule.scale, keys, values, visible, rule.softcap)
+    return mix_values(queries, keys[0].float(), values[0].float(), visible, rule)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
@@ -46,13 +51,15 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _streamed(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+def _streamed(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, softcap: float | None
+) -> Tensor:
     """Reads the cache where it lies, widening it in registers."""
     count, _, head_dim = queries.shape
     kv_heads = keys.shape[1]
     grouped = materialize(queries).unflatten(1, (kv_heads, -1, 1)).permute(1, 2, 0, 3, 4)
     keys, values = keys[0, :, None, None], values[0, :, None, None]
-    scores = (grouped * keys).sum(-1)  # [kv_heads, group, count, length]
+    scores = soft_cap((grouped * keys).sum(-1), softcap)  # [kv_heads, group, count, length]
     if not statically_known_true(count == 1):
         scores = scores.where(visible, -math.inf)
     weights = materialize((scores - scores.amax(-1, keepdim=True)).exp())
