@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
@@ -67,16 +67,16 @@ def _write_tensors(file: BinaryIO, offsets: Mapping[str, int], tensors: Iterable
 
     def write(offset: int, tensor: Tensor) -> None:
         file.seek(offset)
-        size = file.write(tensor.view(torch.uint8).numpy().data)
-        # Starts the write-back now, which would otherwise all wait for the final sync.
-        os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+        file.write(tensor.view(torch.uint8).numpy().data)
 
-    with ThreadPoolExecutor(1) as writer:
-        previous: Future[None] | None = None
+    with ThreadPoolExecutor(2) as pool:
+        writing = syncing = pool.submit(file.flush)
         for name, tensor in tensors:
             on_host = tensor.cpu()
-            if previous is not None:
-                previous.result()
-            previous = writer.submit(write, offsets[name], on_host)
-        if previous is not None:
-            previous.result()
+            writing.result()
+            writing = pool.submit(write, offsets[name], on_host)
+            if syncing.done():  # keeps the disk busy, where the final sync would have it all to do
+                syncing.result()
+                syncing = pool.submit(os.fdatasync, file.fileno())
+        writing.result()
+        syncing.result()
