@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torchchat.models.errors import TorchchatError
 
@@ -15,6 +15,37 @@ class Llama3RopeScaling:
     low_freq_factor: float
     high_freq_factor: float
     original_context_length: int
+    kind: Literal["llama3"] = "llama3"
+
+
+@dataclass(frozen=True)
+class LinearRopeScaling:
+    factor: float
+    kind: Literal["linear"] = "linear"
+
+
+@dataclass(frozen=True)
+class YarnRopeScaling:
+    factor: float
+    original_context_length: int
+    attention_factor: float  # on the cosines and sines
+    beta_fast: float = 32.0  # A pair that turns more often in the original context keeps its frequency.
+    beta_slow: float = 1.0  # One that turns less often is slowed by the whole factor.
+    truncate: bool = True  # rounds those bounds outwards to whole pairs
+    kind: Literal["yarn"] = "yarn"
+
+
+@dataclass(frozen=True)
+class LongRopeScaling:
+    short_factors: tuple[float, ...]  # a divisor for each frequency, within the original context
+    long_factors: tuple[float, ...]  # the same for a longer context
+    original_context_length: int
+    attention_factor: float
+    kind: Literal["longrope"] = "longrope"
+
+
+RopeScaling = Llama3RopeScaling | LinearRopeScaling | YarnRopeScaling | LongRopeScaling
+_SCALINGS = {scaling.kind: scaling for scaling in get_args(RopeScaling)}
 
 
 @dataclass(frozen=True)
@@ -29,7 +60,7 @@ class ModelConfig:
     context_length: int
     norm_eps: float
     rope_base: float
-    rope_scaling: Llama3RopeScaling | None = None
+    rope_scaling: RopeScaling | None = None
     tied_head: bool = False
     qkv_bias: bool = False
     attention_output_bias: bool = False
@@ -47,6 +78,14 @@ class ModelConfig:
     sliding_layers: tuple[int, ...] = ()
     sliding_rope_base: float | None = None  # the sliding layers' own, unscaled RoPE, if they have one
     unrotated_layers: tuple[int, ...] = ()
+    family: str = "llama"  # the Hub's model_type, which says how a checkpoint names its tensors
+
+    @property
+    def natural_context_length(self) -> int:
+        """The longest context that leaves short texts as they were: LongRoPE's long factors change them."""
+        if isinstance(self.rope_scaling, LongRopeScaling):
+            return min(self.context_length, self.rope_scaling.original_context_length)
+        return self.context_length
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -55,14 +94,16 @@ class ModelConfig:
     def from_json(cls, stored: Mapping[str, Any]) -> "ModelConfig":
         """The inverse of `to_json`. A field that this version does not know is an error."""
         try:
-            fields = {
-                key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
-            }
-            if fields.get("rope_scaling") is not None:
-                fields["rope_scaling"] = Llama3RopeScaling(**fields["rope_scaling"])
+            fields = _with_tuples(stored)
+            if (scaling := fields.get("rope_scaling")) is not None:
+                fields["rope_scaling"] = _SCALINGS[scaling["kind"]](**_with_tuples(scaling))
             return cls(**fields)
-        except (TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise TorchchatError(
                 f"The stored model config does not suit this version of torchchat ({error}). "
                 "Export the model again."
             ) from error
+
+
+def _with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}

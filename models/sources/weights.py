@@ -1,20 +1,20 @@
 """The names and shapes of a model's tensors, and seeded random values for them."""
 
 import zlib
-from typing import Protocol
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Protocol
 
 from torchchat.models.config import ModelConfig
+
+if TYPE_CHECKING:  # Names and shapes are read by verbs that never import torch.
+    import torch
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
 class Weights(Protocol):
-    def load(self, name: str, device: torch.device) -> Tensor:
-        """One tensor by its Hub name, in the stored dtype. It may map the file: never write to it."""
+    def load(self, name: str, device: "torch.device") -> "torch.Tensor":
+        """A tensor of `weight_shapes`, in any float dtype. It may map the file: never write to it."""
         ...
 
 
@@ -30,11 +30,16 @@ def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
         "mlp.up_proj": (config.mlp_width, config.width, config.mlp_bias),
         "mlp.down_proj": (config.width, config.mlp_width, config.mlp_bias),
     }
+    norms = dict.fromkeys(["input_layernorm", "post_attention_layernorm"], config.width)
+    if config.qk_norm:
+        norms |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], config.head_dim)
+    if config.output_norms:
+        norms |= dict.fromkeys(["attention_output_norm", "mlp_output_norm"], config.width)
     shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (config.vocab_size, config.width)}
     for layer in range(config.layers):
         prefix = f"model.layers.{layer}"
-        for norm in "input_layernorm", "post_attention_layernorm":
-            shapes[f"{prefix}.{norm}.weight"] = (config.width,)
+        for norm, size in norms.items():
+            shapes[f"{prefix}.{norm}.weight"] = (size,)
         for linear, (outputs, inputs, has_bias) in linears.items():
             shapes[f"{prefix}.{linear}.weight"] = (outputs, inputs)
             if has_bias:
@@ -51,7 +56,9 @@ class RandomWeights:
     def __init__(self, config: ModelConfig) -> None:
         self._shapes = weight_shapes(config)
 
-    def load(self, name: str, device: torch.device) -> Tensor:
+    def load(self, name: str, device: "torch.device") -> "torch.Tensor":
+        import torch
+
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         mean, std = (1.0, 0.1) if name.endswith("norm.weight") else (0.0, 0.02)
         tensor = torch.empty(self._shapes[name], dtype=torch.bfloat16, device=device)
