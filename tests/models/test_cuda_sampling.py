@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.triton_device import DEVICE, ON_GPU
+from torchchat.models.sampling import cuda, host
+from torchchat.models.sampling.settings import NOT_FINITE, Sampling, noise_key
+from torchchat.models.sampling.state import SamplerState
+
+VOCAB_SIZES = [300, 49152, 128256] if ON_GPU else [1100]
+DRAWS = 40 if ON_GPU else 1
+PROMPT = list(range(0, 300, 2))
+
+
+def prepared(vocab_size, sampling, key):
+    state = SamplerState.empty(vocab_size, 256, DEVICE)
+    state.reset(PROMPT, sampling, key)
+    return state
+
+
+@pytest.mark.parametrize("vocab_size", VOCAB_SIZES)
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(),
+        Sampling(temperature=0, repetition_penalty=3),
+        Sampling(temperature=30, top_k=3),
+        Sampling(temperature=2, top_k=0),
+        Sampling(temperature=2, top_k=0, top_p=0.5),
+        Sampling(temperature=9, top_k=700, top_p=0.02),
+        Sampling(temperature=9, top_k=0, min_p=0.7, repetition_penalty=1.3),
+    ],
+)
+def test_draws_what_the_host_draws(vocab_size, sampling):
+    torch.manual_seed(1)
+    key = noise_key(5, 1)
+    state = prepared(vocab_size, sampling, key)
+    seen = np.zeros(vocab_size, dtype=bool)
+    seen[PROMPT] = True
+    for position in range(len(PROMPT) - 1, len(PROMPT) - 1 + DRAWS):
+        logits = torch.randn(1, vocab_size) * 3 - 4
+        expected = host.draw(logits[0].numpy(), seen, sampling, key, position)
+        seen[expected] = True
+        cuda.draw(logits.to(DEVICE), state)
+        assert int(state.drawn[0, position]) == int(state.tokens) == expected
+        assert int(state.positions) == position + 1
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_reports_logits_that_are_not_finite_and_feeds_a_real_token(value):
+    state = prepared(300, Sampling(top_p=0.9), (1, 2))
+    logits = torch.randn(1, 300, device=DEVICE)
+    logits[0, 77] = value
+    cuda.draw(logits, state)
+    assert int(state.drawn[0, len(PROMPT) - 1]) == NOT_FINITE
+    assert 0 <= int(state.tokens) < 300

@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+from tests.triton_device import DEVICE, HALF_DTYPES, ON_GPU, relative_error
+from torchchat.models.matrix import Fusion, project_reference
+from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
+from torchchat.quantize.kernels.cuda import project
+from torchchat.quantize.kernels.cuda.widening import widen
+from torchchat.quantize.kernels.packings import packing_for
+
+# bits, group size, symmetric
+PACKED = [
+    (8, 0, True),
+    (8, 32, True),
+    (8, 8, True),
+    (4, 0, True),
+    *((4, g, False) for g in (32, 64, 128, 256)),
+]
+FORMATS = [None, *PACKED]
+ROWS = 202 if ON_GPU else 22
+
+
+def stored(rows, columns, form, dtype):
+    torch.manual_seed(0)
+    if form is None:
+        matrix = FloatMatrix(rows, columns, dtype)
+    else:
+        bits, group_size, symmetric = form
+        matrix = IntegerMatrix(rows, columns, packing_for("cuda", bits, group_size), group_size, symmetric)
+    matrix.load_state_dict(matrix.encode(torch.randn(rows, columns, device=DEVICE) * 0.05), assign=True)
+    return matrix
+
+
+def assert_as_accurate_as_the_twin(x, matrix, fusion):
+    wide = Fusion(**{k: v.float() if torch.is_tensor(v) else v for k, v in vars(fusion).items()})
+    exact = project_reference(x.float(), matrix, wide)
+    twin, actual = project_reference(x, matrix, fusion), project(x, matrix, fusion)
+    assert (actual.shape, actual.dtype) == (twin.shape, twin.dtype)
+    assert relative_error(actual, exact) <= max(
+        1.5 * relative_error(twin, exact), torch.finfo(x.dtype).eps / 2
+    )
+
+
+def random(*shape, dtype):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize("tokens", [1, 5])
+class TestProducts:
+    def test_norm_bias_and_gate_on_an_odd_width(self, tokens, form, dtype):
+        fusion = Fusion(1 + random(576, dtype=dtype) / 4, 1e-5, random(ROWS, dtype=dtype), gated="silu")
+        assert_as_accurate_as_the_twin(
+            random(tokens, 576, dtype=dtype), stored(ROWS, 576, form, dtype), fusion
+        )
+
+    def test_residual_with_outliers_on_a_long_row(self, tokens, form, dtype):
+        columns = 11008 if ON_GPU else 4352
+        x = random(tokens, columns, dtype=dtype)
+        x[:, [3, 2000]] *= 1000
+        fusion = Fusion(residual=random(tokens, ROWS, dtype=dtype))
+        assert_as_accurate_as_the_twin(x, stored(ROWS, columns, form, dtype), fusion)
+
+
+@pytest.mark.parametrize("size", [2e4, 1e-4])
+def test_the_fused_norm_keeps_float16_in_range(size):
+    x = (torch.rand(1, 512, device=DEVICE) * size).half()
+    fusion = Fusion(
+        torch.full([512], 20 if size > 1 else 0.01, device=DEVICE).half(), 1e-6, float32_output=True
+    )
+    assert_as_accurate_as_the_twin(x, stored(ROWS, 512, None, torch.float16), fusion)
+
+
+@pytest.mark.parametrize("form", PACKED, ids=str)
+def test_widening_gives_the_stored_values(form):
+    matrix = stored(ROWS, 288, form, torch.float32)
+    torch.testing.assert_close(widen(matrix, torch.float32), matrix.dense(), rtol=1e-6, atol=1e-7)
+
+
+def test_gelu_and_a_scale():
+    dtype = HALF_DTYPES[-1]
+    fusion = Fusion(gated="gelu_tanh", scale=0.22, residual=random(1, ROWS // 2, dtype=dtype) / 10)
+    assert_as_accurate_as_the_twin(random(1, 512, dtype=dtype), stored(ROWS, 512, None, dtype), fusion)
