@@ -60,7 +60,7 @@ def make_plan(config: ModelConfig, recipe: Recipe, device: torch.device, context
     """`recipe` has been through `resolve_settings`."""
     assert recipe.dtype is not None
     if context_length is None:
-        context_length = min(config.context_length, DEFAULT_CONTEXT_LIMIT)
+        context_length = min(config.natural_context_length, DEFAULT_CONTEXT_LIMIT)
     if not 2 <= context_length <= config.context_length:
         raise TorchchatError(
             f"--max-seq-length {context_length} is outside what this model was made for. "

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchchat.models.config import ModelConfig
 from torchchat.models.errors import TorchchatError
+from torchchat.models.sources.families import canonical_tensors, is_ignorable
 from torchchat.models.sources.shards import find_shards
 from torchchat.models.sources.weights import EMBEDDING, HEAD, weight_shapes
 
@@ -21,6 +22,8 @@ class _Entry:
     key: str
     shape: tuple[int, ...]
     dtype: str
+    rows: slice | None = None
+    add_one: bool = False
 
 
 class SafetensorsWeights:
@@ -32,12 +35,13 @@ class SafetensorsWeights:
         entry = self._entries[name]
         with safe_open(entry.file, framework="pt") as file:
             tensor: Tensor = file.get_tensor(entry.key)
-        return tensor.to(device)
+        tensor = tensor[entry.rows or slice(None)].to(device)
+        return tensor.float() + 1 if entry.add_one else tensor
 
 
 def open_checkpoint(checkpoint: Path, config: ModelConfig) -> tuple[SafetensorsWeights, ModelConfig]:
     """Checks a file or a folder against `config`, and gives the config that its tensors bear out."""
-    entries = _read_headers(checkpoint)
+    entries = _under_canonical_names(_read_headers(checkpoint), config)
     weights = SafetensorsWeights(entries)
     if config.tied_head and HEAD in entries:
         cpu = torch.device("cpu")
@@ -49,6 +53,22 @@ def open_checkpoint(checkpoint: Path, config: ModelConfig) -> tuple[SafetensorsW
             config = replace(config, tied_head=False)
     _check(checkpoint, entries, weight_shapes(config))
     return weights, config
+
+
+def _under_canonical_names(stored: dict[str, _Entry], config: ModelConfig) -> dict[str, _Entry]:
+    origins = canonical_tensors(config, stored)
+    heights: dict[str, int] = {}  # of the fused tensors
+    for origin in origins.values():
+        if origin.rows:
+            heights[origin.name] = max(heights.get(origin.name, 0), origin.rows.stop)
+    used = {origin.name for origin in origins.values()}
+    entries = {key: entry for key, entry in stored.items() if key not in used}
+    for name, (key, rows, add_one) in origins.items():
+        if entry := stored.get(key):
+            if rows and entry.shape[:1] == (heights[key],):
+                entry = replace(entry, shape=(rows.stop - rows.start, *entry.shape[1:]))
+            entries[name] = replace(entry, rows=rows, add_one=add_one)
+    return entries
 
 
 def _read_headers(checkpoint: Path) -> dict[str, _Entry]:
@@ -69,7 +89,7 @@ def _read_headers(checkpoint: Path) -> dict[str, _Entry]:
                         raise TorchchatError(
                             f"{key} is in {entries[key].file} and {shard}. Name one with --checkpoint-path."
                         )
-                    if not key.endswith("rotary_emb.inv_freq"):  # Older files store this derived table.
+                    if not is_ignorable(key):
                         header = file.get_slice(key)
                         entries[key] = _Entry(
                             shard.absolute(), key, tuple(header.get_shape()), header.get_dtype()

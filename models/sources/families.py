@@ -168,7 +168,7 @@ def canonical_tensors(config: ModelConfig, stored_names: Collection[str]) -> dic
 
 
 def is_ignorable(name: str) -> bool:
-    """Whether a stored tensor is of no use to the decoder: a derived RoPE table, or part of a vision tower."""
+    """Whether the decoder has no use for a stored tensor: a derived RoPE table, or a vision tower's."""
     return name.endswith("rotary_emb.inv_freq") or name.removeprefix("model.").startswith(_VISION)
 
 

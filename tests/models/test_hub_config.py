@@ -62,14 +62,22 @@ def test_settings_and_defaults_are_read_as_transformers_reads_them(tmp_path, set
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "qwen2"}, "qwen2.*Supported: llama"),
+        ({"model_type": "mixtral"}, "mixtral.*Supported: llama, mistral, .*gemma3"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.75}, "partial_rotary_factor = 0.75"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3", "text_config": {"hidden_activation": "relu"}}, "hidden_activation"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"] * 2}, "need a sliding_window"),
+        ({"logits_scaling": 8}, "logits_scaling"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor must be a list of 8"),
         ({"model_type": None}, "no model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"sliding_window": 32}, "sliding_window"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic.*linear, llama3, yarn, longrope"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor is missing"),
         ({"rope_scaling": LLAMA3_ROPE | {"high_freq_factor": 1}}, "greater than"),
@@ -80,7 +88,7 @@ def test_settings_and_defaults_are_read_as_transformers_reads_them(tmp_path, set
 )
 def test_what_the_decoder_does_not_implement_is_refused_by_name(settings, message):
     with pytest.raises(TorchchatError, match=message):
-        translate_config(SIZES | settings)
+        translate_config(SIZES | {"num_key_value_heads": 2} | settings)
 
 
 @pytest.mark.parametrize("value", ["7", -1, [1], float("nan"), 10**400], ids=lambda value: str(value)[:4])
@@ -104,5 +112,5 @@ def test_a_broken_file_is_named(tmp_path, content):
 
 
 def test_a_stored_config_with_an_unknown_field_is_refused():
-    with pytest.raises(TorchchatError, match="sliding_window"):
-        ModelConfig.from_json(translate_config(SIZES).to_json() | {"sliding_window": 4})
+    with pytest.raises(TorchchatError, match="experts"):
+        ModelConfig.from_json(translate_config(SIZES).to_json() | {"experts": 4})
