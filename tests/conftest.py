@@ -1,5 +1,6 @@
-"""Fixtures that all tests share. An export is slow, so there is one artifact for the whole run."""
+"""Fixtures that all tests share. An export is slow, so each artifact is made once for the whole run."""
 
+import functools
 import os
 
 import pytest
@@ -37,10 +38,25 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_artifact(tiny_folder, tmp_path_factory):
-    """The path of `tiny_folder`'s static fp32 export for the CPU. Do not change it."""
+def exported(tmp_path_factory):
+    """`export`, once for each model and options. Gives the artifact's path: do not change the file."""
     from torchchat.runner.api import export
 
-    path = tmp_path_factory.mktemp("artifact") / "tiny.so"
-    export(tiny_folder, path, device="cpu", dtype="fp32")
-    return path
+    @functools.cache
+    def once(model, options):
+        path = tmp_path_factory.mktemp("artifact") / "tiny.so"
+        export(model, path, **dict(options))
+        return path
+
+    return lambda model, **options: once(model, frozenset(item for item in options.items() if item[1]))
+
+
+@pytest.fixture(scope="session")
+def tiny_artifact(exported, tiny_folder):
+    """`tiny_folder`'s static fp32 export for the CPU."""
+    return exported(tiny_folder, device="cpu", dtype="fp32")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -6,7 +6,3 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter computes in NumPy, which has no bfloat16.
 HALF_DTYPES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
-
-
-def relative_error(actual, expected):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())

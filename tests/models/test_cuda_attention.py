@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.triton_device import DEVICE, HALF_DTYPES, relative_error
+from tests.references import relative_error
+from tests.triton_device import DEVICE, HALF_DTYPES
 from torchchat.models.attention import cuda, reference
 from torchchat.models.attention.cache import LayerCache, Placement
 from torchchat.models.attention.rule import AttentionRule

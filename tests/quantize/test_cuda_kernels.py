@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.triton_device import DEVICE, HALF_DTYPES, ON_GPU, relative_error
+from tests.references import relative_error
+from tests.triton_device import DEVICE, HALF_DTYPES, ON_GPU
 from torchchat.models.matrix import Fusion, project_reference
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
 from torchchat.quantize.kernels.cuda import project

@@ -1,0 +1,48 @@
+"""Each stored format, exported, against the eager model with the same stored values."""
+
+import json
+
+import pytest
+
+from tests.references import logits_in_pieces, relative_error, some_tokens
+from tests.tiny_models import save_tiny_model
+from torchchat.models.artifact.container import open_artifact
+from torchchat.runner.api import load
+
+TOKENS = some_tokens(300)
+ENDS = [5, 6, 290, 293, 294, 295]
+CASES = {
+    "int8-rows-bf16": ({"linear:int8": {}, "embedding": {"bitwidth": 4, "groupsize": 32}}, "bf16", False),
+    "int4-256-fp16-tied": ({"linear:int4": {"groupsize": 256}}, "fp16", True),
+    "int4-32-and-int8-8-fp32": (
+        {
+            "linear:int4": {"groupsize": 32, "node_type": "!output"},
+            "linear:int8": {"groupsize": 8, "node_type": "output"},
+            "embedding": {"bitwidth": 8, "groupsize": 8},
+        },
+        "fp32",
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_artifact_agrees_with_its_twin_on_an_odd_width_with_biases(case, device, exported, tmp_path):
+    recipe, dtype, tied = CASES[case]
+    sizes = {"hidden_size": 288, "intermediate_size": 200, "max_position_embeddings": 300}
+    folder = save_tiny_model("llama", tmp_path / "odd", tie_word_embeddings=tied, **sizes)
+    options = {"device": device, "quantize": json.dumps(recipe)}
+    artifact = exported(folder, **options, dtype=dtype)
+
+    def logits(model):
+        return logits_in_pieces(model.engine.backend, TOKENS, ENDS)
+
+    exact = logits(load(folder, **options, dtype="fp32"))
+    twins_rounding = relative_error(logits(load(folder, **options, dtype=dtype)), exact)
+    assert relative_error(logits(load(artifact)), exact) < max(1.2 * twins_rounding, 1e-4)
+
+    stored = open_artifact(artifact).manifest.model.stored
+    assert {group.role for group in stored} == {"layer", "head", "other"} | (set() if tied else {"embedding"})
+    assert all(
+        group.stored_bytes < 0.7 * group.unquantized_bytes for group in stored if group.role != "other"
+    )

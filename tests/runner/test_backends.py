@@ -1,0 +1,81 @@
+"""The contract that every way of running a model keeps."""
+
+import pytest
+import torch
+
+from tests.references import logits_in_pieces, relative_error, some_tokens, transformers_logits
+from torchchat.models.errors import TorchchatError
+from torchchat.models.sampling.host import draw
+from torchchat.models.sampling.settings import Sampling, noise_key
+from torchchat.runner.api import load
+
+TOKENS = some_tokens(64)  # the whole context
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_folder):
+    return transformers_logits(tiny_folder, TOKENS)
+
+
+@pytest.fixture(scope="module", params=["eager", "compile", "static", "dynamic"])
+def model(request, device, tiny_folder, exported):
+    options = {"device": device, "dtype": "fp32"}
+    if request.param in ("eager", "compile"):
+        return load(tiny_folder, **options, compile_prefill=request.param == "compile")
+    return load(exported(tiny_folder, **options, dynamic_shapes=request.param == "dynamic"))
+
+
+@pytest.mark.parametrize("ends", [[1, 2, 3], [2, 5, 22, 23, 63, 64], [63, 64], [60, 64], [64]], ids=str)
+def test_logits_are_transformers_however_the_tokens_are_cut(model, expected, ends):
+    actual = logits_in_pieces(model.engine.backend, TOKENS, ends)
+    assert relative_error(actual, expected[torch.tensor(ends) - 1]) < 1e-5
+
+
+def test_rewinding_is_passing_a_smaller_position(model, expected):
+    backend = model.engine.backend
+    backend.read([*TOKENS[:10], *some_tokens(40)], 0)
+    assert relative_error(backend.read(TOKENS[10:13], 10)[0], expected[12]) < 1e-5
+
+
+def test_padding_leaves_later_tokens_in_the_cache(model, expected):
+    backend = model.engine.backend
+    backend.read(TOKENS[:63], 0)
+    backend.read(TOKENS[5:8], 5)
+    assert relative_error(backend.read(TOKENS[63:], 63)[0], expected[63]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("tokens", "start"), [([512], 0), ([-1], 0), ([1], 64), ([1, 2], 63), ([1], -1), ([], 0)]
+)
+def test_nothing_out_of_range_reaches_a_kernel(model, tokens, start):
+    with pytest.raises(TorchchatError):
+        model.engine.backend.read(tokens, start)
+
+
+def test_no_gradient_or_view_is_tracked(model):
+    assert model.engine.backend.read(TOKENS[:3], 0).is_inference()
+
+
+@pytest.mark.parametrize("prompt_tokens", [1, 2, 60, 63])
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 0}, {"top_p": 0.8, "repetition_penalty": 1.5}], ids=str
+)
+def test_a_seed_gives_the_same_tokens_up_to_the_end_of_the_context(
+    model, tiny_folder, prompt_tokens, options
+):
+    prompt = TOKENS[:prompt_tokens]
+    completion = model.generate(prompt, max_new_tokens=50, seed=0, ignore_eos=True, **options)
+    assert (len(completion.token_ids), completion.finish_reason) == (min(50, 64 - prompt_tokens), "length")
+    tokens = prompt + completion.token_ids
+    logits = transformers_logits(tiny_folder, tokens).numpy()
+    for position in range(prompt_tokens - 1, len(tokens) - 1):
+        seen = torch.zeros(512, dtype=torch.bool).index_fill(0, torch.tensor(tokens[: position + 1]), True)
+        assert tokens[position + 1] == draw(
+            logits[position], seen.numpy(), Sampling(**options), noise_key(0, 0), position
+        )
+
+
+def test_an_abandoned_stream_does_not_disturb_the_next(model):
+    whole = model.generate(TOKENS[:4], max_new_tokens=20, seed=3, ignore_eos=True)
+    next(model.stream(TOKENS[:9], ignore_eos=True))
+    assert model.generate(TOKENS[:4], max_new_tokens=20, seed=3, ignore_eos=True).token_ids == whole.token_ids
