@@ -57,7 +57,7 @@ def layer_rule(
 @triton.jit
 def as_scores(products: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
     """Scores are kept in base 2."""
-    if SOFTCAP:
+    if SOFTCAP > 0:
         scores = (2 * tl.sigmoid(products * (2 * SCALE / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
     else:
         scores = products * (SCALE * LOG2_E)

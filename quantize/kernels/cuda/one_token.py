@@ -37,6 +37,13 @@ class Tiling(NamedTuple):
     at: float = 0
 
 
+def choose_tiling(rows: int, row_bytes: int) -> Tiling:
+    warps = 8 if row_bytes > 8192 else 4 if row_bytes > 1024 else 2
+    steps = triton.cdiv(row_bytes, warps * 512)
+    own_rows = 16 if steps == 1 and rows > 4096 else 8 if steps <= 4 and warps < 8 and row_bytes != 7168 else 4
+    return Tiling(own_rows, warps, 4)
+
+
 def serves(x: Tensor, matrix: Matrix) -> bool:
     if x.dtype == torch.float32 or matrix.columns % 8:
         return False
@@ -49,7 +56,7 @@ def project(
     x: Tensor, matrix: Matrix, fusion: Fusion, tiling: Tiling | None = None, upcoming: Matrix | None = None
 ) -> Tensor:
     stored = stored_arguments(matrix)
-    tiling = tiling or (Tiling(8, 4, 4))
+    tiling = tiling or choose_tiling(matrix.rows, stored["PADDED"] * stored["BITS"] // 8)
     outputs = matrix.rows // 2 if fusion.gated else matrix.rows
     y = x.new_empty(1, outputs, dtype=torch.float32 if fusion.float32_output else x.dtype)
     optional = {"gain": fusion.norm, "bias": fusion.bias, "residual": fusion.residual}
