@@ -280,7 +280,7 @@ def chained_choose_token(
     if top_p < 1:
         mass = (whole_mass * _MASS_OF_THE_BEST).to(tl.int64)
         if top_k < VOCAB:
-            _, mass = _tally(first, scores, count, floor, best, True)
+            mass = _tally(first, scores, count, floor, best, True)[1]
         target = tl.maximum((mass.to(tl.float64) * top_p).to(tl.int64), 1)
         floor = tl.maximum(floor, _threshold(first, scores, count, target, best, True))
     floor = tl.maximum(floor, best + log_min_p)
