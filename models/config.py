@@ -1,10 +1,7 @@
 """The architecture of a model, independent of the file format that described it."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, get_args
-
-from torchchat.models.errors import TorchchatError
+from typing import Any, Literal
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -45,7 +42,6 @@ class LongRopeScaling:
 
 
 RopeScaling = Llama3RopeScaling | LinearRopeScaling | YarnRopeScaling | LongRopeScaling
-_SCALINGS = {scaling.kind: scaling for scaling in get_args(RopeScaling)}
 
 
 @dataclass(frozen=True)
@@ -89,21 +85,3 @@ class ModelConfig:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "ModelConfig":
-        """The inverse of `to_json`. A field that this version does not know is an error."""
-        try:
-            fields = _with_tuples(stored)
-            if (scaling := fields.get("rope_scaling")) is not None:
-                fields["rope_scaling"] = _SCALINGS[scaling["kind"]](**_with_tuples(scaling))
-            return cls(**fields)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise TorchchatError(
-                f"The stored model config does not suit this version of torchchat ({error}). "
-                "Export the model again."
-            ) from error
-
-
-def _with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}

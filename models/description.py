@@ -28,6 +28,7 @@ class Description:
     context_length: int
     stored: tuple[StoredGroup, ...]
     cache_bytes: int  # of one slot
+    notices: tuple[str, ...] = ()  # on what became of a quantized checkpoint or an adapter
 
     @property
     def weight_bytes(self) -> int:
@@ -40,9 +41,3 @@ class Description:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"config": self.config.to_json()}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Description":
-        config = ModelConfig.from_json(fields["config"])
-        stored = tuple(StoredGroup(**group) for group in fields["stored"])
-        return cls(**fields | {"config": config, "stored": stored})

@@ -29,6 +29,8 @@ _ELF_HEADER = struct.Struct("<6s34xQ10xHH2x")  # identity, section table's offse
 _ELF_IDENTITY = b"\x7fELF\x02\x01"
 _LARGEST_PART = 1 << 30  # of the ELF and the payload, which are read whole
 _TEXT_FOLDER = "text/"
+# zipfile raises RuntimeError for features that it lacks, and json for deep nesting.
+_PARSING_ERRORS = (zipfile.BadZipFile, EOFError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)
 
 CLOSING_MARK = b"tchatend"  # torch checks that the file ends with the mark that the ELF holds
 
@@ -137,7 +139,7 @@ def _parse(path: Path, file: BinaryIO, size: int, payload: bytes) -> Artifact:
             if name.startswith(_TEXT_FOLDER)
         }
         return Artifact(path, file, size, manifest, TextAssets.restore(manifest.text, text_files), files)
-    except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
+    except _PARSING_ERRORS as error:
         raise TorchchatError(
             f"{path} has a manifest that cannot be read ({error!r}). Export it again."
         ) from error

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from torchchat.models.description import Description
+from torchchat.models.records import read_record
 
 FORMAT_VERSION = 1
 
@@ -55,14 +56,10 @@ class Manifest:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Manifest":
-        programs = tuple(
-            Program(**program | {"inputs": tuple(program["inputs"]), "outputs": tuple(program["outputs"])})
-            for program in fields["programs"]
-        )
-        return cls(
-            Description.from_json(fields["model"]),
-            fields["text"],
-            Target(**fields["target"]),
-            programs,
-            fields["chained_kernel_prefix"],
-        )
+        """Raises `TypeError` or `ValueError` for anything that `to_json` did not write."""
+        fields = dict(fields)
+        fields.pop("format_version", None)
+        manifest = read_record(cls, fields)
+        if not manifest.programs or manifest.programs[0].kind != "stock":
+            raise ValueError("the first program is not the stock one")
+        return manifest

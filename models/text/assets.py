@@ -1,10 +1,11 @@
 """Everything that a model needs to read and write text, in the form that artifacts store."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torchchat.models.errors import TorchchatError
+from torchchat.models.records import read_record
 
 TokenizerKind = Literal["huggingface", "sentencepiece", "tiktoken", "bytes"]
 SpacePrefix = Literal["first", "always", "never"]
@@ -33,6 +34,8 @@ class TextAssets:
     # Which runs of text between special tokens get SentencePiece's leading space. None: as the file says.
     space_prefix: SpacePrefix | None = None
     stop_ids: tuple[int, ...] = ()
+    # The special tokens of a SentencePiece model after which whitespace is dropped.
+    strip_after: tuple[str, ...] = ()
 
     def describe(self) -> dict[str, Any]:
         """The small part, as JSON for a manifest."""
@@ -45,6 +48,7 @@ class TextAssets:
             "add_bos": self.add_bos,
             "space_prefix": self.space_prefix,
             "stop_ids": list(self.stop_ids),
+            "strip_after": list(self.strip_after),
         }
 
     def files(self) -> dict[str, bytes]:
@@ -61,18 +65,12 @@ class TextAssets:
         """The inverse of `describe` and `files`."""
         try:
             name = _TOKENIZER_FILES[description["kind"]]
-            return cls(
-                kind=description["kind"],
-                vocab_size=int(description["vocab_size"]),
+            fields = dict(description)
+            has_template = fields.pop("has_chat_template")
+            return replace(
+                read_record(cls, fields),
                 tokenizer_file=bytes(files[name]) if name else b"",
-                chat_template=str(files[_TEMPLATE_FILE], "utf-8")
-                if description["has_chat_template"]
-                else None,
-                special_tokens=dict(description["special_tokens"]),
-                added_tokens=dict(description["added_tokens"]),
-                add_bos=description["add_bos"],
-                space_prefix=description["space_prefix"],
-                stop_ids=tuple(map(int, description["stop_ids"])),
+                chat_template=str(files[_TEMPLATE_FILE], "utf-8") if has_template else None,
             )
         except (KeyError, TypeError, ValueError) as error:
             raise TorchchatError(

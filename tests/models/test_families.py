@@ -11,6 +11,7 @@ from tests.tiny_models import FAMILIES, save_tiny_model
 from torchchat.models.attention.cache import Placement
 from torchchat.models.config import ModelConfig
 from torchchat.models.errors import TorchchatError
+from torchchat.models.records import read_record
 from torchchat.models.sources import families
 from torchchat.runner.api import load
 
@@ -39,7 +40,7 @@ def assert_logits_match(folder, context_length=64):
     torch.testing.assert_close(whole, expected, rtol=0, atol=1e-4)
     torch.testing.assert_close(stepped, expected, rtol=0, atol=1e-4)
     config = backend.description.config
-    assert ModelConfig.from_json(json.loads(json.dumps(config.to_json()))) == config
+    assert read_record(ModelConfig, json.loads(json.dumps(config.to_json()))) == config
     return backend.description
 
 

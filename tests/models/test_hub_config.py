@@ -5,6 +5,7 @@ from transformers import LlamaConfig
 
 from torchchat.models.config import Llama3RopeScaling, ModelConfig
 from torchchat.models.errors import TorchchatError
+from torchchat.models.records import read_record
 from torchchat.models.sources.hub_config import read_config, translate_config
 
 SIZES = {
@@ -56,7 +57,7 @@ def test_settings_and_defaults_are_read_as_transformers_reads_them(tmp_path, set
         mlp_bias=theirs.mlp_bias,
     )
     assert translate_config(json.loads(theirs.to_json_string())) == ours
-    assert ModelConfig.from_json(json.loads(json.dumps(ours.to_json()))) == ours
+    assert read_record(ModelConfig, json.loads(json.dumps(ours.to_json()))) == ours
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_settings_and_defaults_are_read_as_transformers_reads_them(tmp_path, set
         ({"model_type": None}, "no model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ({"sliding_window": 32}, "sliding_window"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic.*linear, llama3, yarn, longrope"),
@@ -112,5 +113,5 @@ def test_a_broken_file_is_named(tmp_path, content):
 
 
 def test_a_stored_config_with_an_unknown_field_is_refused():
-    with pytest.raises(TorchchatError, match="experts"):
-        ModelConfig.from_json(translate_config(SIZES).to_json() | {"experts": 4})
+    with pytest.raises(TypeError, match="experts"):
+        read_record(ModelConfig, translate_config(SIZES).to_json() | {"experts": 4})
