@@ -4,6 +4,8 @@ MODEL ?= smollm2
 PROMPT ?= Once upon a time,
 
 TORCH := torch==2.13.0
+# Real tokenizers for the tests, kept apart: transformers behaves differently when it can import them.
+MAKERS := llama-models==0.3.0 mistral-common==1.13.1
 BIN := $(VENV)/bin
 
 .PHONY: run test
@@ -31,4 +33,5 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 $(VENV)/.test: $(VENV)/.run
 	extra=$$($(BIN)/python -c 'import torch; print("dev" if torch.version.cuda else "test")') && \
 	$(BIN)/python -m pip install $(TORCH) --editable ".[$$extra]"
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/makers $(MAKERS)
 	touch $@

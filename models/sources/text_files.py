@@ -10,7 +10,7 @@ from typing import Any
 from torchchat.models.errors import TorchchatError
 from torchchat.models.json_files import read_file, read_json_object
 from torchchat.models.text.assets import SpacePrefix, TextAssets, TokenizerKind
-from torchchat.models.text.tokenizer import load_tokenizer
+from torchchat.models.text.tokenizer import Tokenizer, load_tokenizer
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")  # In order of preference.
 SIDE_FILES = (
@@ -19,6 +19,8 @@ SIDE_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+# These name Llama's tokenizer class, but transformers runs their tokenizer.json as it is.
+_KEEP_THEIR_FILE = ("mistral", "phi3")
 
 
 def find_tokenizer(folder: Path) -> Path | None:
@@ -38,24 +40,28 @@ def read_text_assets(tokenizer_path: Path, vocab_size: int, configs: Iterable[Pa
     if "added_tokens_decoder" not in settings:  # The older layout, in which this file has the last word.
         settings |= _optional_json(file.with_name("special_tokens_map.json"))
     try:
+        added = (settings.get("added_tokens_decoder") or {}) if kind == "sentencepiece" else {}
+        specials = {i: token for i, token in added.items() if token.get("special")}
         assets = TextAssets(
             kind,
             vocab_size,
             data,
             chat_template=_chat_template(file.with_name("chat_template.jinja"), settings, kind),
             special_tokens=_special_tokens(settings),
-            added_tokens=_added_tokens(settings) if kind == "sentencepiece" else {},
+            added_tokens={token["content"]: int(i) for i, token in specials.items()},
+            strip_after=tuple(token["content"] for token in specials.values() if token.get("rstrip")),
             # As in transformers, tokenizer.json's own post-processor overrules the setting.
             add_bos=kind == "huggingface" or settings.get("add_bos_token") is not False,
-            space_prefix=_space_prefix(settings),
+            space_prefix=_space_prefix(file, kind, settings),
         )
+        tokenizer = load_tokenizer(assets)
+        _check_added_tokens(added, tokenizer)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise TorchchatError(
             f"The tokenizer settings or chat template in {file.parent} are malformed ({error!r}). "
             "Download them again."
         ) from error
 
-    tokenizer = load_tokenizer(assets)
     stop_ids = {*tokenizer.end_ids, *(i for path in configs for i in _eos_ids(path))}
     if (eos := assets.special_tokens.get("eos_token")) in tokenizer.special_ids:
         stop_ids.add(tokenizer.special_ids[eos])
@@ -95,17 +101,21 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {key: value for key, value in spellings.items() if value and isinstance(value, str)}
 
 
-def _added_tokens(settings: dict[str, Any]) -> dict[str, int]:
-    added = settings.get("added_tokens_decoder") or {}
-    if plain := [token["content"] for token in added.values() if not token.get("special")]:
-        raise TorchchatError(
-            f"Ordinary tokens added to a SentencePiece model, such as {plain[0]!r}, are not supported. "
-            "Save the tokenizer with transformers to get a tokenizer.json."
-        )
-    return {token["content"]: int(token_id) for token_id, token in added.items()}
+def _check_added_tokens(added: dict[str, Any], tokenizer: Tokenizer) -> None:
+    """SentencePiece knows only its own ordinary pieces, and strips space only after a special one."""
+    for token_id, token in added.items():
+        known = token.get("special") or tokenizer.token_bytes(int(token_id))
+        if not known or token.get("lstrip") or (token.get("rstrip") and not token.get("special")):
+            raise TorchchatError(
+                f"The added token {token['content']!r} is not supported with a SentencePiece model. "
+                "Save the tokenizer with transformers to get a tokenizer.json."
+            )
 
 
-def _space_prefix(settings: dict[str, Any]) -> SpacePrefix | None:
+def _space_prefix(file: Path, kind: TokenizerKind, settings: dict[str, Any]) -> SpacePrefix | None:
+    model_type = _optional_json(file.with_name("config.json")).get("model_type")
+    if kind == "huggingface" and model_type in _KEEP_THEIR_FILE:
+        return None
     if settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
         return None
     if settings.get("add_prefix_space") is False:

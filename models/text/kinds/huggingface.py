@@ -49,7 +49,10 @@ class HuggingFaceTokenizer(Tokenizer):
         added = native.get_added_tokens_decoder()
         self._specials = {i: token for i, token in added.items() if token.special}
         self.special_ids = {token.content: i for i, token in self._specials.items()}
-        self.size = max(native.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
+        # Spare special tokens may lie past the model's vocabulary, as Gemma 3's for images does.
+        ends = {assets.special_tokens.get(role) for role in ("bos_token", "eos_token")}
+        needed = [i for i, token in added.items() if not token.special or token.content in ends]
+        self.size = max(native.get_vocab_size(with_added_tokens=False), max(needed, default=0) + 1)
         # The file's post-processor marks what it puts before a text. An EOS after it would end the prompt.
         probe = native.encode("a", add_special_tokens=assets.add_bos)
         self.prompt_prefix = tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])

@@ -27,6 +27,7 @@ class SentencePieceTokenizer(Tokenizer):
             ) from error
         self._pieces: int = model.GetPieceSize()
         self._space_prefix = assets.space_prefix
+        self._strip_after = assets.strip_after
         if assets.space_prefix is None:
             self.strips_leading_space = model.Normalize("a").startswith("▁")
         else:
@@ -35,6 +36,12 @@ class SentencePieceTokenizer(Tokenizer):
         controls = [i for i in range(self._pieces) if model.IsControl(i) or model.IsUnknown(i)]
         self.special_ids = {model.IdToPiece(i): i for i in controls} | dict(assets.added_tokens)
         self._hidden = set(self.special_ids.values())
+        # The library finds a user-defined piece, such as Gemma's <end_of_turn>, in any text.
+        self._spelled_out = {
+            i: [model.PieceToId(character) for character in spelling]
+            for spelling, i in assets.added_tokens.items()
+            if i != model.unk_id()
+        }
         self.size = max(self._pieces, max(self._hidden, default=0) + 1)
         bos = self.special_ids.get(assets.special_tokens.get("bos_token", ""), model.bos_id())
         self.prompt_prefix = (bos,) if assets.add_bos and bos >= 0 else ()
@@ -45,9 +52,10 @@ class SentencePieceTokenizer(Tokenizer):
         for index, piece in enumerate(pieces):
             if index % 2:
                 ids.append(self.special_ids[piece])
-            elif piece:
+            elif piece := piece.lstrip() if index and pieces[index - 1] in self._strip_after else piece:
                 prefixed = self._space_prefix == "always" or (self._space_prefix == "first" and index == 0)
-                ids += self._model.EncodeAsIds(" " + piece.removeprefix(" ") if prefixed else piece)
+                for i in self._model.EncodeAsIds(" " + piece.removeprefix(" ") if prefixed else piece):
+                    ids += self._spelled_out.get(i, [i])
         return ids
 
     def token_bytes(self, token_id: int) -> bytes:
