@@ -19,7 +19,7 @@ from torchchat.models.chaining import chained_kernel_prefix
 from torchchat.models.devices import find_device
 from torchchat.models.resources import available_memory, require_room
 from torchchat.models.sources.source import ModelSource
-from torchchat.quantize.plan import describe, make_plan
+from torchchat.quantize.plan import describe, plan_source
 from torchchat.quantize.recipe import Recipe
 from torchchat.quantize.weights import stored_tensors
 
@@ -36,7 +36,7 @@ def export_dso(
 ) -> Manifest:
     """`recipe` has been through `resolve_settings`."""
     device = find_device(recipe.device or "fast")
-    plan = make_plan(source.config, recipe, device, context_length)
+    plan = plan_source(source, recipe, device, context_length)
     programs = list_programs(plan, dynamic_shapes)
     description = describe(plan, source, recipe)
     manifest = Manifest(

@@ -15,7 +15,7 @@ from torchchat.models.matrix import Fusion, Matrix, Project, project_reference, 
 from torchchat.models.rope import layer_ropes
 
 Role = Literal["layer", "head", "embedding"]
-MakeMatrix = Callable[[Role, int, int], Matrix]
+MakeMatrix = Callable[[str, int, int], Matrix]  # from its attribute's name, rows and columns
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Block(nn.Module):
             return weight(rows, dtype=dtype) if present else None
 
         self.attention_norm = weight(width, dtype=dtype)
-        self.qkv = make("layer", qkv_rows, width)
+        self.qkv = make("qkv", qkv_rows, width)
         self.qkv_bias = vector(qkv_rows, config.qkv_bias)
-        self.out = make("layer", width, config.heads * config.head_dim)
+        self.out = make("out", width, config.heads * config.head_dim)
         self.out_bias = vector(width, config.attention_output_bias)
         self.mlp_norm = weight(width, dtype=dtype)
-        self.gate_up = make("layer", 2 * mlp_width, width)
+        self.gate_up = make("gate_up", 2 * mlp_width, width)
         self.gate_up_bias = vector(2 * mlp_width, config.mlp_bias)
-        self.down = make("layer", width, mlp_width)
+        self.down = make("down", width, mlp_width)
         self.down_bias = vector(width, config.mlp_bias)
         self.query_norm = vector(config.head_dim, config.qk_norm)
         self.key_norm = vector(config.head_dim, config.qk_norm)

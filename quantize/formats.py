@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchchat.models.matrix import Matrix, weight
 from torchchat.quantize.packing import Packing
-from torchchat.quantize.rounding import round_to_nearest
+from torchchat.quantize.rounding import Quantized, round_to_nearest
 
 
 class FloatMatrix(Matrix):
@@ -54,7 +54,11 @@ class IntegerMatrix(Matrix):
         groups = F.pad(values.float(), (0, self.padded_columns - self.columns)).unflatten(
             1, (self.groups, -1)
         )
-        codes, scales, zeros = round_to_nearest(groups, self.packing.bits, symmetric=self.zeros is None)
+        return self.store(round_to_nearest(groups, self.packing.bits, symmetric=self.zeros is None))
+
+    def store(self, quantized: Quantized) -> dict[str, Tensor]:
+        """Like `encode`, for values that are chosen already."""
+        codes, scales, zeros = quantized
         stored = {"words": self.packing.pack(codes.flatten(1)), "scales": scales[..., 0]}
         return stored if zeros is None else stored | {"zeros": zeros[..., 0]}
 

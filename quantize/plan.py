@@ -2,7 +2,7 @@
 
 import importlib
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 
 import torch
@@ -16,6 +16,7 @@ from torchchat.models.matrix import Matrix
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
 from torchchat.quantize.interleaved import InterleavedMatrix
+from torchchat.quantize.kept import kept_schemes, source_notices
 from torchchat.quantize.kernels.packings import packing_for
 from torchchat.quantize.recipe import Recipe, Scheme
 
@@ -31,6 +32,10 @@ class Plan:
     dtype: str
     device_type: str
     schemes: dict[Role, Scheme | None]
+    kept: dict[str, Scheme] = field(default_factory=dict)  # by matrix: formats that the checkpoint brings
+
+    def scheme(self, matrix: str) -> Scheme | None:
+        return self.kept.get(matrix, self.schemes[_role(matrix)])
 
     def decoder(self, tuned: bool) -> Decoder:
         """A decoder on the meta device, with the device's tuned kernels or their plain twins."""
@@ -40,8 +45,8 @@ class Plan:
                 self.config, self.context_length, getattr(torch, self.dtype), self._matrix, kernels
             )
 
-    def _matrix(self, role: Role, rows: int, columns: int) -> Matrix:
-        scheme = self.schemes[role]
+    def _matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        scheme = self.scheme(name)
         if scheme is None:
             return FloatMatrix(rows, columns, getattr(torch, self.dtype))
         group_size = scheme.group_size or 0
@@ -49,6 +54,10 @@ class Plan:
         interleaved = self.device_type == "cpu" and packing.planes == 4
         form = InterleavedMatrix if interleaved else IntegerMatrix
         return form(rows, columns, packing, group_size, scheme.symmetric)
+
+
+def _role(matrix: str) -> Role:
+    return "head" if matrix == "head" else "embedding" if matrix == "embedding" else "layer"
 
 
 def _kernel_module(device_type: str) -> ModuleType:
@@ -76,6 +85,14 @@ def make_plan(config: ModelConfig, recipe: Recipe, device: torch.device, context
     return Plan(config, context_length, recipe.dtype, device.type, schemes)
 
 
+def plan_source(
+    source: ModelSource, recipe: Recipe, device: torch.device, context_length: int | None
+) -> Plan:
+    """The recipe's plan, with a 4-bit checkpoint's own formats wherever the recipe asks for no other."""
+    plan = make_plan(source.config, recipe, device, context_length)
+    return replace(plan, kept=kept_schemes(plan.decoder(tuned=False), source, recipe))
+
+
 def _with_group_size(scheme: Scheme | None, config: ModelConfig) -> Scheme | None:
     """Narrow models suffer most from rounding, so their groups are the smallest."""
     if scheme is None or scheme.group_size is not None:
@@ -91,8 +108,8 @@ def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
     for name, module in decoder.named_modules():
         tensors = list(module.parameters(recurse=False))
         if isinstance(module, Matrix):
-            role: Role = "head" if name == "head" else "embedding" if name == "embedding" else "layer"
-            form = _format_name(plan.schemes[role], plan.dtype)
+            role = _role(name)
+            form = _format_name(plan.scheme(name.rpartition(".")[2]), plan.dtype)
             key = ("head", f"{form}, tied to the embedding") if tied and role == "embedding" else (role, form)
             sizes[key].append((module.rows * module.columns * itemsize, _bytes(tensors)))
         else:
@@ -112,6 +129,7 @@ def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
         context_length=plan.context_length,
         stored=stored,
         cache_bytes=cache_bytes,
+        notices=source_notices(decoder, source),
     )
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from torchchat.models.artifact.container import Artifact
+from torchchat.models.config import ModelConfig
 from torchchat.models.errors import TorchchatError
-from torchchat.models.sources.hub_config import read_config
+from torchchat.models.sources.formats.meta_params import read_params, table_config
 from torchchat.models.sources.identity import architecture_difference, check_model_matches
 from torchchat.models.sources.text_files import read_text_assets
 from torchchat.models.text.tokenizer import load_tokenizer
@@ -52,22 +53,38 @@ def check_settings(
 def check_origin(
     artifact: Artifact,
     model: str | None,
-    checkpoint_path: Path | None,
-    params_path: Path | None,
-    tokenizer_path: Path | None,
     random_weights: bool,
+    *,
+    checkpoint_path: Path | None,
+    gguf_path: Path | None,
+    params_path: Path | None,
+    params_table: str | None,
+    tokenizer_path: Path | None,
+    adapter_path: Path | None,
 ) -> None:
     held = artifact.manifest.model
-    if model is not None:
+    if model is not None and model.endswith(".gguf"):
+        _check_checkpoint(artifact, "the GGUF", Path(model).expanduser())
+    elif model is not None:
         check_model_matches(model, held.name, held.config)
+    if adapter_path:
+        raise _refusal(artifact, "--adapter-path", "cannot take an adapter, as one is merged on export")
     if random_weights and not held.random_weights:
         raise _refusal(artifact, "--random-weights", "holds a checkpoint's weights, not random ones")
-    if params_path and (difference := architecture_difference(held.config, read_config(params_path))):
-        raise _refusal(artifact, "--params-path", f"holds another architecture ({difference})")
+    if params_path:
+        _check_architecture(artifact, "--params-path", read_params(params_path, held.config.vocab_size))
+    if params_table:
+        _check_architecture(artifact, "--params-table", table_config(params_table))
     if tokenizer_path:
         _check_tokenizer(artifact, tokenizer_path)
-    if checkpoint_path:
-        _check_checkpoint(artifact, checkpoint_path)
+    for flag, path in ("--checkpoint-path", checkpoint_path), ("--gguf-path", gguf_path):
+        if path:
+            _check_checkpoint(artifact, flag, path)
+
+
+def _check_architecture(artifact: Artifact, flag: str, config: ModelConfig) -> None:
+    if difference := architecture_difference(artifact.manifest.model.config, config):
+        raise _refusal(artifact, flag, f"holds another architecture ({difference})")
 
 
 def _refusal(artifact: Artifact, flag: str, cause: str) -> TorchchatError:
@@ -98,18 +115,18 @@ def _check_tokenizer(artifact: Artifact, path: Path) -> None:
         raise _refusal(artifact, "--tokenizer-path", f"holds another tokenizer than {path}")
 
 
-def _check_checkpoint(artifact: Artifact, path: Path) -> None:
+def _check_checkpoint(artifact: Artifact, flag: str, path: Path) -> None:
     from torchchat.models.sources.checkpoint import open_checkpoint
+    from torchchat.models.sources.formats.files import read_checkpoint
 
     held = artifact.manifest.model
     if not path.exists():
-        raise TorchchatError(
-            f"--checkpoint-path {path} does not exist. An artifact needs none: leave it out."
-        )
+        raise TorchchatError(f"{flag} {path} does not exist. An artifact needs none: leave it out.")
     if held.random_weights:
-        raise _refusal(artifact, "--checkpoint-path", "holds random weights")
-    params = (path if path.is_dir() else path.parent) / "config.json"
-    if params.is_file() and (difference := architecture_difference(held.config, read_config(params))):
-        raise _refusal(artifact, "--checkpoint-path", f"holds another architecture ({difference})")
-    open_checkpoint(path, held.config)  # refuses tensors of other names or shapes
+        raise _refusal(artifact, flag, "holds random weights")
+    checkpoint = read_checkpoint(path, is_gguf=flag == "--gguf-path")
+    params = checkpoint.params_beside
+    if config := checkpoint.embedded_config or (checkpoint.read_params(params) if params else None):
+        _check_architecture(artifact, flag, config)
+    open_checkpoint(checkpoint, replace(held.config, tied_head=True))  # refuses other names or shapes
     _log.warning(f"The weights come from {artifact.path}. Only their shapes are checked against {path}.")

@@ -104,12 +104,15 @@ def load(
     threads: int | None = None,
     random_weights: bool = False,
     checkpoint_path: StrPath | None = None,
+    gguf_path: StrPath | None = None,
     params_path: StrPath | None = None,
+    params_table: str | None = None,
     tokenizer_path: StrPath | None = None,
+    adapter_path: StrPath | None = None,
     model_directory: StrPath | None = None,
     hf_token: str | None = None,
 ) -> Model:
-    """Loads an artifact, an alias, a Hub id or a folder. The options are the command line's flags.
+    """Loads an artifact, an alias, a Hub id, a folder or a GGUF. The options are the command line's flags.
 
     Beside an artifact they are checked against its manifest, and nothing is downloaded.
     """
@@ -118,6 +121,7 @@ def load(
         model, dso_path = None, model
     recipe = parse_recipe(quantize)
     set_threads(threads)
+    files = _files(checkpoint_path, gguf_path, params_path, params_table, tokenizer_path, adapter_path)
     backend: Backend
     if dso_path is not None:
         from torchchat.runner.backends.dso import DsoBackend
@@ -127,8 +131,7 @@ def load(
                 "An artifact is compiled already. Leave --compile and --compile-prefill out."
             )
         artifact = open_artifact(Path(dso_path).expanduser())
-        paths = _path(checkpoint_path), _path(params_path), _path(tokenizer_path)
-        check_origin(artifact, None if model is None else os.fspath(model), *paths, random_weights)
+        check_origin(artifact, None if model is None else os.fspath(model), random_weights, **files)
         backend = DsoBackend(artifact, check_settings(artifact, recipe, dtype, device, max_seq_length))
         text, mode = artifact.text, "dynamic" if artifact.manifest.dynamic_shapes else "static"
     else:
@@ -136,9 +139,7 @@ def load(
         from torchchat.runner.backends.eager import EagerBackend
 
         recipe = _resolve(recipe, dtype, device)
-        source = _open_source(
-            model, checkpoint_path, params_path, tokenizer_path, model_directory, hf_token, random_weights
-        )
+        source = _open_source(model, files, model_directory, hf_token, random_weights)
         text = source.text
         if compile or compile_prefill:
             backend = CompiledBackend(source, recipe, max_seq_length, compile_prefill)
@@ -163,8 +164,11 @@ def export(
     threads: int | None = None,
     random_weights: bool = False,
     checkpoint_path: StrPath | None = None,
+    gguf_path: StrPath | None = None,
     params_path: StrPath | None = None,
+    params_table: str | None = None,
     tokenizer_path: StrPath | None = None,
+    adapter_path: StrPath | None = None,
     model_directory: StrPath | None = None,
     hf_token: str | None = None,
 ) -> Manifest:
@@ -177,9 +181,8 @@ def export(
         )
     recipe = _resolve(parse_recipe(quantize), dtype, device)
     set_threads(threads)
-    source = _open_source(
-        model, checkpoint_path, params_path, tokenizer_path, model_directory, hf_token, random_weights
-    )
+    files = _files(checkpoint_path, gguf_path, params_path, params_table, tokenizer_path, adapter_path)
+    source = _open_source(model, files, model_directory, hf_token, random_weights)
     path = Path(output_dso_path).expanduser()
     return export_dso(source, recipe, path, dynamic_shapes=dynamic_shapes, context_length=max_seq_length)
 
@@ -203,11 +206,28 @@ def _resolve(recipe: Recipe, dtype: str | None, device: str | None) -> Recipe:
     return recipe
 
 
+def _files(
+    checkpoint_path: StrPath | None,
+    gguf_path: StrPath | None,
+    params_path: StrPath | None,
+    params_table: str | None,
+    tokenizer_path: StrPath | None,
+    adapter_path: StrPath | None,
+) -> dict[str, Any]:
+    """The keywords that name a model's files, for opening them or for checking them against an artifact."""
+    return {
+        "checkpoint_path": _path(checkpoint_path),
+        "gguf_path": _path(gguf_path),
+        "params_path": _path(params_path),
+        "params_table": params_table,
+        "tokenizer_path": _path(tokenizer_path),
+        "adapter_path": _path(adapter_path),
+    }
+
+
 def _open_source(
     model: StrPath | None,
-    checkpoint_path: StrPath | None,
-    params_path: StrPath | None,
-    tokenizer_path: StrPath | None,
+    files: Mapping[str, Any],
     model_directory: StrPath | None,
     hf_token: str | None,
     random_weights: bool,
@@ -216,10 +236,8 @@ def _open_source(
 
     return open_model(
         None if model is None else os.fspath(model),
-        checkpoint_path=_path(checkpoint_path),
-        params_path=_path(params_path),
-        tokenizer_path=_path(tokenizer_path),
         model_directory=_path(model_directory),
         hf_token=hf_token,
         random_weights=random_weights,
+        **files,
     )

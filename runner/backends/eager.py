@@ -8,7 +8,7 @@ from torch import Tensor
 from torchchat.models.attention.cache import Placement
 from torchchat.models.devices import find_device, require_model_memory
 from torchchat.models.sources.source import ModelSource
-from torchchat.quantize.plan import describe, make_plan
+from torchchat.quantize.plan import describe, plan_source
 from torchchat.quantize.recipe import Recipe
 from torchchat.quantize.weights import stored_tensors
 from torchchat.runner.backends.base import Backend
@@ -21,7 +21,7 @@ class EagerBackend(Backend):
 
     def __init__(self, source: ModelSource, recipe: Recipe, context_length: int | None = None) -> None:
         device = find_device(recipe.device or "fast")
-        self.plan = make_plan(source.config, recipe, device, context_length)
+        self.plan = plan_source(source, recipe, device, context_length)
         super().__init__(describe(self.plan, source, recipe), device)
         require_model_memory(device, self.description.weight_bytes, self.description.cache_bytes)
         self.decoder = self.plan.decoder(tuned=False)

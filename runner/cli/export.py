@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> int:
         args.model, args.output_dso_path, dynamic_shapes=args.dynamic_shapes, **api_options(args)
     )
     model, target = manifest.model, manifest.target
-    print(format_sizes(model))
+    print(format_sizes(model), *model.notices, sep="\n")
     if model.random_weights:
         print(RANDOM_WEIGHTS)
     if args.verbose:

@@ -21,6 +21,8 @@ def load_model(args: argparse.Namespace) -> api.Model:
     print(f"Loaded {held.name} ({model.mode}, {held.dtype}, {device})", file=sys.stderr)
     if args.verbose:
         print(format_sizes(held), file=sys.stderr)
+    for notice in held.notices:
+        print(notice, file=sys.stderr)
     if held.random_weights:
         print(RANDOM_WEIGHTS, file=sys.stderr)
     return model

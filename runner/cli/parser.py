@@ -10,7 +10,8 @@ from torchchat.models.sampling.settings import Sampling
 from torchchat.runner.cli.unsupported import VERBS, add_unsupported_flags, refusal
 
 _MODEL_OPTIONS = (
-    *("checkpoint_path", "params_path", "tokenizer_path", "model_directory", "hf_token", "random_weights"),
+    *("checkpoint_path", "gguf_path", "params_path", "params_table", "tokenizer_path", "adapter_path"),
+    *("model_directory", "hf_token", "random_weights"),
     *("device", "dtype", "quantize", "max_seq_length", "threads"),
 )
 _RUN_OPTIONS = ("dso_path", "compile", "compile_prefill", "sequential_prefill")
@@ -66,9 +67,12 @@ def _stop_string(text: str) -> str:
 
 def _model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
-    add("model", nargs="?", metavar="MODEL", help="an alias such as smollm2, a Hub id or a folder")
-    add("--checkpoint-path", metavar="PATH", help="safetensors, or their folder")
-    add("--params-path", metavar="FILE", help="a config.json")
+    add("model", nargs="?", metavar="MODEL", help="an alias such as smollm2, a Hub id, a folder or a GGUF")
+    add("--checkpoint-path", metavar="PATH", help="a .safetensors, .bin, .pth, .pt or .gguf, or its folder")
+    add("--gguf-path", metavar="FILE", help="a GGUF, with its own tokenizer and chat template")
+    add("--params-path", metavar="FILE", help="a config.json or params.json")
+    add("--params-table", metavar="NAME", help="a known model's sizes: 7B, Meta-Llama-3-8B, stories15M, ...")
+    add("--adapter-path", metavar="PATH", help="a PEFT LoRA's folder, merged before quantizing")
     add("--tokenizer-path", metavar="PATH", help="a tokenizer.json or tokenizer.model, or its folder")
     add(
         "--model-directory",

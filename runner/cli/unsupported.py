@@ -30,11 +30,7 @@ _FLAGS = {
     ("--aoti-package-path", "--pte-path", "--onnx-path"): _RUN_SO,
     ("--output-snapshot-path",): f"Snapshots are pickles. {_WRITE_SO}",
     ("--snapshot-path",): f"Snapshots are pickles. {_RUN_SO}",
-    ("--gguf-path", "--dcp-dir"): "Name the model's Hub id, or give safetensors with --checkpoint-path.",
-    ("--params-table",): "Name an alias as the model, or give a config.json with --params-path.",
-    (
-        "--adapter-path",
-    ): "Merge the adapter with PEFT's merge_and_unload, save the model, and name its folder.",
+    ("--dcp-dir",): "Name the model's Hub id, or give safetensors with --checkpoint-path.",
     ("--draft-checkpoint-path", "--draft-quantize", "--speculate-k"): _NO_DRAFT,
     ("--distributed", "--pp", "--pipeline-parallel", "--tp", "--tensor-parallel", "--chpt-from"): _ONE_DEVICE,
     ("--image-prompts",): "Prompts are text: use --prompt or --prompt-file.",

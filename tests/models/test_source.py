@@ -128,12 +128,9 @@ def test_mistaken_arguments_are_explained(folder):
         (None, {}, "Name a model"),
         ("smolm2", {}, "Did you mean smollm2"),
         ("/no/such/folder", {}, "not an alias"),
-        ("Mistral", {}, "'mistral', which is not supported"),
-        ("granite3.1-8b", {}, "'granite', which is not supported"),
-        ("stories15M", {}, "pickles"),
         (str(folder / "model.safetensors"), {}, "--checkpoint-path"),
         (None, {"checkpoint_path": folder / "absent"}, "does not exist"),
-        (None, {"checkpoint_path": folder / "model.pth"}, ".pth checkpoints are not supported"),
+        (None, {"checkpoint_path": folder / "model.pth"}, "model.pth is truncated"),
         ("llama3", {"checkpoint_path": folder}, "not a meta-llama.*vocab_size is 512"),
     ]:
         with pytest.raises(TorchchatError, match=message):

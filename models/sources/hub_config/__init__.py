@@ -16,7 +16,6 @@ from torchchat.models.sources.hub_config.settings import Settings
 
 # Settings that change the mathematics, with the only values that the decoder implements.
 _FIXED: dict[str, tuple[object, ...]] = {
-    "quantization_config": (),
     "quantization": (),
     "rope_interleaved": (False,),
     "partial_rotary_factor": (1,),
@@ -113,6 +112,9 @@ def _language_model(values: Mapping[str, Any]) -> tuple[str, Settings]:
             raise settings.unsupported(
                 key, f"Use a model with {key} = {allowed[0]!r}." if allowed else f"Use a model with no {key}."
             )
+    quantization = settings.section("quantization_config")
+    if quantization.values and quantization.values.get("quant_method") not in ("gptq", "awq"):
+        raise settings.unsupported("quantization_config", "Use GPTQ, AWQ, a GGUF or the 16-bit model.")
     for key in OPTIONS:
         if key in settings and key not in family.defaults:
             raise settings.unsupported(key, f"A {name} model has no such setting: check model_type.")
