@@ -30,7 +30,7 @@ def draw(logits: Tensor, state: SamplerState) -> Tensor:
     counts = logits.new_empty(sequences, dtype=torch.int32)
     candidates = (counts, candidate_ids, candidate_scores, candidate_noise)
     shared = {"VOCAB": vocab_size, "CHAINED": can_chain(logits), "BLOCKS": _BLOCKS}
-    blocks = shared | {"BLOCK": block, "SHARE": _BLOCKS_PER_PROGRAM}
+    blocks = shared | {"BLOCK": block, "SHARE": _BLOCKS_PER_PROGRAM, "num_warps": 8}
     grid = (_BLOCKS // _BLOCKS_PER_PROGRAM, sequences, 1)
     launchable(chained_score_tokens)[grid](
         logits, state.real_settings, state.seen, scores, *summary, counts, **blocks

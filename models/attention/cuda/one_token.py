@@ -32,7 +32,7 @@ def attend_one(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: La
         arguments["WIDTH"],
     )
     tile = max(16, min(TUNE["tile"], TUNE["tile"] * 256 // (width * qkv.dtype.itemsize)))
-    splits = min(TUNE["programs"] // (sequences * kv_heads), triton.cdiv(arguments["CONTEXT"], tile), 64)
+    splits = min(TUNE["programs"] // (sequences * kv_heads), triton.cdiv(arguments["CONTEXT"], tile), 32)
     splits = triton.next_power_of_2(max(1, splits))
     arguments |= {
         "mixes": qkv.new_empty(sequences * heads * splits, width, dtype=torch.float32),
@@ -47,7 +47,7 @@ def attend_one(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: La
     )
     output = qkv.new_empty(sequences, heads * arguments["HEAD_DIM"])
     launchable(chained_merge_attention)[heads, sequences, 1](
-        **arguments, output=output, num_warps=TUNE["merge_warps"]
+        **arguments, output=output, num_warps=TUNE["merge_warps"] * max(1, width // 128)
     )
     return output
 
