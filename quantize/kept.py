@@ -87,8 +87,8 @@ def source_notices(decoder: Decoder, source: ModelSource) -> tuple[str, ...]:
         (widened, f"Widened to {dtype}"),
     ):
         if counts:
-            listed = ", ".join(f"{kind} ({count})" for kind, count in sorted(counts.items()))
-            notices.append(f"{fate_in_words}: the tensors in {listed}.")
+            listed = ", ".join(f"{kind} ({n} tensor{'s' * (n > 1)})" for kind, n in sorted(counts.items()))
+            notices.append(f"{fate_in_words}: {listed}.")
     if mixed:
         notices.append(
             "A matrix has one format in all layers, so 4-bit tensors were widened with those of other types. "

@@ -48,7 +48,7 @@ def open_model(
     """
     if model is not None and model.endswith(".gguf"):
         refuse_both("a GGUF as the model", model, "--gguf-path", gguf_path)
-        model, gguf_path = None, Path(model).expanduser()
+        gguf_path, model = Path(model).expanduser(), None
     refuse_both("a GGUF", gguf_path, "--checkpoint-path", checkpoint_path)
     refuse_both("--params-path", params_path, "--params-table", params_table)
     refuse_both("--random-weights", random_weights, "--adapter-path", adapter_path)

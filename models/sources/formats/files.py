@@ -40,9 +40,9 @@ class Checkpoint:
         return read_params(path, _vocab_size(self.tensors) if self.layout == "meta" else None)
 
     def in_hub_layout(self, config: ModelConfig) -> dict[str, Stored]:
-        if self.layout == "hub":
-            return self.tensors
-        return (meta_layout if self.layout == "meta" else gguf_tensors).to_hub_layout(self.tensors, config)
+        if self.layout == "meta":
+            return meta_layout.to_hub_layout(self.tensors, config)
+        return gguf_tensors.to_hub_layout(self.tensors, config) if self.layout == "gguf" else self.tensors
 
 
 def read_checkpoint(path: Path, is_gguf: bool = False) -> Checkpoint:

@@ -82,7 +82,7 @@ def translate_metadata(metadata: Mapping[str, Any], tensors: Mapping[str, Stored
     for key in _WHOLE_HEAD:
         if fields.count(key, head_dim) != head_dim:
             raise fields.unsupported(key, f"Use a model in which it is the size of a head, {head_dim}.")
-    settings = {
+    settings: dict[str, Any] = {
         "model_type": "gemma3_text" if architecture == "gemma3" else architecture,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "head_dim": head_dim,

@@ -67,8 +67,10 @@ def embedded_text(path: Path, metadata: Mapping[str, Any], vocab_size: int) -> T
         ) from error
     except TorchchatError as error:
         raise TorchchatError(f"{path}: {error} Name the model's own with --tokenizer-path.") from None
-    endings = [i for token, i in load_tokenizer(assets).special_ids.items() if token in _ENDINGS]
-    return replace(assets, stop_ids=tuple(sorted({*endings, *named_stop_ids(metadata, vocab_size)})))
+    tokenizer = load_tokenizer(assets)
+    endings = [i for token, i in tokenizer.special_ids.items() if token in _ENDINGS]
+    stop_ids = {*tokenizer.end_ids, *endings, *named_stop_ids(metadata, vocab_size)}
+    return replace(assets, stop_ids=tuple(sorted(stop_ids)))
 
 
 def named_stop_ids(metadata: Mapping[str, Any], vocab_size: int) -> list[int]:
