@@ -58,6 +58,10 @@ def test_help_imports_no_torch(modules_of, verb):
     assert "torch" not in modules_of(*verb, "--help")
 
 
+def test_list_imports_no_torch(modules_of, tmp_path):
+    assert "torch" not in modules_of("list", "--model-directory", tmp_path)
+
+
 def test_inspect_imports_no_torch(modules_of, tiny_artifact):
     assert "torch" not in modules_of("inspect", tiny_artifact)
 

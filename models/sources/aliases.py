@@ -6,13 +6,20 @@ from dataclasses import dataclass, replace
 from torchchat.models.config import LinearRopeScaling, Llama3RopeScaling, ModelConfig
 from torchchat.models.errors import TorchchatError
 
+STORIES_REPO = "karpathy/tinyllamas"
+STORIES_TOKENIZER_REPO = "hf-internal-testing/llama-tokenizer"  # Llama 2's, with no licence to accept
+
 
 @dataclass(frozen=True)
 class KnownModel:
     name: str  # The Hub repo, if it has one of its own.
     config: ModelConfig
     aliases: tuple[str, ...]
-    has_safetensors: bool = True
+
+    @property
+    def is_stories(self) -> bool:
+        """Whether it is `<name>.pt` in `STORIES_REPO`."""
+        return "/" not in self.name
 
 
 def _llama(
@@ -127,10 +134,10 @@ KNOWN_MODELS = (
     KnownModel("Qwen/Qwen2.5-7B-Instruct", _QWEN25_7B, ("qwen2.5-7b",)),
     KnownModel("Qwen/Qwen3-8B", _QWEN3_8B, ("qwen3-8b",)),
     KnownModel("google/gemma-3-4b-it", _GEMMA3_4B, ("gemma3-4b",)),
-    KnownModel("openlm-research/open_llama_7b", _OPEN_7B, ("open-llama", "open-llama-7b"), False),
-    KnownModel("stories15M", _STORIES_15M, ("stories15m",), has_safetensors=False),
-    KnownModel("stories42M", _STORIES_42M, ("stories42m",), has_safetensors=False),
-    KnownModel("stories110M", _STORIES_110M, ("stories110m",), has_safetensors=False),
+    KnownModel("openlm-research/open_llama_7b", _OPEN_7B, ("open-llama", "open-llama-7b")),
+    KnownModel("stories15M", _STORIES_15M, ("stories15m",)),
+    KnownModel("stories42M", _STORIES_42M, ("stories42m",)),
+    KnownModel("stories110M", _STORIES_110M, ("stories110m",)),
 )
 
 _BY_NAME = {name.lower(): model for model in KNOWN_MODELS for name in (model.name, *model.aliases)}

@@ -11,6 +11,8 @@ INDEX_FILE = "model.safetensors.index.json"
 PICKLE_FILE = "pytorch_model.bin"
 PICKLE_INDEX_FILE = "pytorch_model.bin.index.json"
 PICKLE_SUFFIXES = (".bin", ".pth", ".pt")
+# Where older quantizers keep their settings, with the method of each.
+QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # The usual names, in order of preference.
 ENTRY_FILES = (SINGLE_FILE, INDEX_FILE, PICKLE_FILE, PICKLE_INDEX_FILE, "model.pth", "consolidated.00.pth")
 

@@ -1,7 +1,7 @@
 """The verbs and their flags. A flag's name is also its keyword in the Python API."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -32,8 +32,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("generate", _generate_flags, "complete a prompt with an artifact or a model"),
         ("inspect", _inspect_flags, "print an artifact's manifest"),
         ("bench", _bench_flags, "measure speed and memory"),
+        ("download", _cached_model_flags, "fetch a model's files"),
+        ("list", _list_flags, "show the aliases, and the models on disk"),
+        ("where", _cached_model_flags, "print a downloaded model's folder"),
+        ("remove", _cached_model_flags, "delete a downloaded model"),
     ):
         verb = verbs.add_parser(name, help=summary, description=summary, usage="%(prog)s [MODEL] [options]")
+        verb.set_defaults(module="cache" if add_flags in (_cached_model_flags, _list_flags) else name)
         add_flags(verb)
         verb.add_argument("-v", "--verbose", action="store_true", help="print detail and tracebacks")
         add_unsupported_flags(verb)
@@ -65,6 +70,27 @@ def _stop_string(text: str) -> str:
     return text
 
 
+def _cache_flags(add: Callable[..., object]) -> None:
+    add(
+        "--model-directory",
+        type=Path,
+        metavar="FOLDER",
+        help="where models are kept (TORCHCHAT_MODELDIR, or the Hub cache)",
+    )
+    add("--hf-token", metavar="TOKEN", help="the Hub token, for gated models (HF_TOKEN)")
+
+
+def _cached_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [options]"
+    parser.add_argument("model", metavar="MODEL", help="an alias such as smollm2, or a Hub id")
+    _cache_flags(parser.add_argument)
+
+
+def _list_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options]"
+    _cache_flags(parser.add_argument)
+
+
 def _model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("model", nargs="?", metavar="MODEL", help="an alias such as smollm2, a Hub id, a folder or a GGUF")
@@ -74,12 +100,7 @@ def _model_flags(parser: argparse.ArgumentParser) -> None:
     add("--params-table", metavar="NAME", help="a known model's sizes: 7B, Meta-Llama-3-8B, stories15M, ...")
     add("--adapter-path", metavar="PATH", help="a PEFT LoRA's folder, merged before quantizing")
     add("--tokenizer-path", metavar="PATH", help="a tokenizer.json or tokenizer.model, or its folder")
-    add(
-        "--model-directory",
-        metavar="FOLDER",
-        help="where models are kept (TORCHCHAT_MODELDIR, or the Hub cache)",
-    )
-    add("--hf-token", metavar="TOKEN", help="the Hub token, for gated models (HF_TOKEN)")
+    _cache_flags(add)
     add("--random-weights", action="store_true", help="the architecture with seeded noise; downloads nothing")
     add("--device", help="cpu, cuda, cuda:N or fast (TORCHCHAT_DEVICE, or fast)")
     add("--dtype", help="fp32, fp16, bf16 or fast (TORCHCHAT_PRECISION, or fast, which is bf16)")

@@ -13,17 +13,12 @@ _RUN_SO = "Write a .so with `export --output-dso-path`, and run it with --dso-pa
 _SCORING = "`bench` measures speed and memory, and `generate --json` gives tokens to compare."
 _ONE_DEVICE = "A model runs on one device: shrink it with --quantize."
 _NO_DRAFT = "Decoding is not speculative: for speed, export with --quantize."
-_CACHE = "Models are kept in the Hugging Face cache"
 
 VERBS = {
     "chat": _ONE_TURN,
     "server": _SERVING,
     "browser": _ONE_TURN,
     "eval": _SCORING,
-    "download": "`export` and `generate` download a model when they first need it.",
-    "list": f"{_CACHE}: see `hf cache ls`.",
-    "where": f"{_CACHE}: `hf download REPO` prints the folder.",
-    "remove": f"{_CACHE}: use `hf cache rm`.",
 }
 _FLAGS = {
     ("--output-aoti-package-path", "--output-pte-path", "--output-onnx-path"): _WRITE_SO,

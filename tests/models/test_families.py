@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
+from tests.references import some_tokens, transformers_logits
 from tests.tiny_models import FAMILIES, save_tiny_model
 from torchchat.models.attention.cache import Placement
 from torchchat.models.config import ModelConfig
@@ -15,7 +15,7 @@ from torchchat.models.records import read_record
 from torchchat.models.sources import families
 from torchchat.runner.api import load
 
-TOKENS = torch.randint(4, 512, (64,), generator=torch.Generator().manual_seed(0)).tolist()
+TOKENS = some_tokens(64)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LONGROPE = FAMILIES["phi3"]["rope_parameters"] | {"original_max_position_embeddings": 16}
 
@@ -29,9 +29,8 @@ def assert_logits_match(folder, context_length=64):
     """Over the whole context, in one pass and then a token at a time."""
     backend = open_backend(folder, context_length)
     tokens = TOKENS[: backend.description.context_length]
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     ids = torch.tensor([tokens], dtype=torch.int32)
-    expected = reference(input_ids=ids.long()).logits[0]
+    expected = transformers_logits(folder, tokens)
 
     decoder = backend.decoder
     placement = Placement(torch.arange(len(tokens), dtype=torch.int32)[None], backend.slots)

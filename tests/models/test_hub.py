@@ -1,16 +1,21 @@
 """The real Hub client against a stand-in on the loopback interface."""
 
 import hashlib
+import io
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file
 
 from tests.tiny_models import save_tiny_llama
 from torchchat.models.errors import TorchchatError
 from torchchat.models.sources.source import open_model
+from torchchat.runner.cli.main import main
 
 REPO = "owner/tiny"
 TOKEN = "hf_notARealToken"
@@ -29,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
+        if self.command == "GET" and name == hub.cut:  # Half arrives, and then the Hub refuses the rest.
+            body, hub.cut, hub.failures[name] = body[: len(body) // 2], None, (403, None)
         if self.command == "GET":
             self.wfile.write(body)
 
@@ -41,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     def __init__(self, files):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.failures, self.requests = files, {}, []
+        self.files, self.failures, self.requests, self.cut = files, {}, [], None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def downloads(self):
@@ -172,3 +179,95 @@ def test_models_in_the_older_cache_are_found(hub, folder, tmp_path):
     shutil.copytree(folder, tmp_path / ".torchchat" / "model-cache" / REPO)
     assert open_model(REPO).name == REPO
     assert hub.requests == []
+
+
+def test_pickles_are_downloaded_when_there_are_no_safetensors(hub, folder):
+    tensors = {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+    torch.save(tensors, pickle := io.BytesIO())
+    hub.files = {name: body for name, body in hub.files.items() if "safetensors" not in name}
+    hub.files["pytorch_model.bin"] = pickle.getvalue()
+    head = open_model(REPO).weights.load("lm_head.weight", torch.device("cpu"))
+    assert torch.equal(head, tensors["lm_head.weight"])
+
+
+@pytest.fixture
+def cli(hub, capsys):
+    def run(*argv, status=0):
+        assert main(list(map(str, argv))) == status
+        output = capsys.readouterr()
+        return output.err if status else output.out
+
+    return run
+
+
+def listed(cli, name, *flags):
+    """The words after the model's name in `list`."""
+    rows = {line.split()[0]: line.split()[1:] for line in cli("list", *flags).splitlines()}
+    return rows.get(name)
+
+
+def test_a_model_is_downloaded_listed_found_and_removed_with_the_hub_down(hub, cli, folder, tmp_path):
+    assert "not downloaded. Run `torchchat download" in cli("where", REPO, status=2)
+    assert listed(cli, REPO) is None and listed(cli, "Qwen/Qwen3-8B") == ["qwen3-8b"]
+    for name in REPO, "owner/fork":  # at the same commit
+        cli("download", name)
+    assert hub.downloads() == {file.name for file in folder.iterdir()}
+    hub.stop()
+
+    place = cli("where", REPO)
+    assert place.count("\n") == 1 and place in cli("download", REPO)
+    assert open_model(place.strip()).config == open_model(str(folder)).config
+    size = sum(file.stat().st_size for file in folder.iterdir())
+    assert listed(cli, REPO) == ["yes", f"{size / 1e3:.1f}", "kB"]
+    cli("remove", REPO)
+    assert [path.name for path in (tmp_path / "cache").glob("models--*")] == ["models--owner--fork"]
+    assert open_model("owner/fork").name == "owner/fork"
+    assert "not downloaded" in cli("remove", REPO, status=2)
+
+
+@pytest.mark.parametrize("then", ["download", "remove"])
+def test_a_download_cut_at_half_is_incomplete_until_finished_or_removed(hub, cli, tmp_path, then):
+    hub.cut = shard = sorted(name for name in hub.files if name.endswith(".safetensors"))[-2]
+    cli("download", REPO, status=2)
+    assert listed(cli, REPO)[0] == "incomplete"
+    assert "only partly downloaded" in cli("where", REPO, status=2)
+    hub.failures.clear()
+    hub.requests.clear()
+    cli(then, REPO)
+    if then == "download":
+        assert listed(cli, REPO)[0] == "yes" and len(hub.downloads()) == 2
+        assert (Path(cli("where", REPO).strip()) / shard).read_bytes() == hub.files[shard]
+    else:
+        assert listed(cli, REPO) is None and not list((tmp_path / "cache").glob("models--*"))
+
+
+def test_each_stories_model_is_fetched_and_removed_alone(hub, cli, tmp_path):
+    hub.files = {"stories15M.pt": b"15", "stories42M.pt": b"42", "tokenizer.model": b"pieces"}
+    cli("download", "STORIES15m")
+    assert hub.downloads() == {"stories15M.pt", "tokenizer.model"}
+    cli("download", "stories42M")
+    assert cli("where", "stories15M") == f"{tmp_path}/.torchchat/model-cache/stories15M\n"
+    cli("remove", "stories15M")
+    assert listed(cli, "stories15M") == ["stories15m"] and listed(cli, "stories42M")[1] == "yes"
+
+
+def test_remove_never_deletes_a_users_own_folder(cli, folder, tmp_path):
+    directory = tmp_path / "models"
+    own = shutil.copytree(folder, directory / REPO)
+    (directory / "Qwen").mkdir()
+    (directory / "Qwen" / "Qwen3-8B").symlink_to(own)
+    (directory / "google").symlink_to(own.parent)
+    other = shutil.copytree(folder, own.with_name("gemma-3-4b-it"))
+    assert listed(cli, REPO, "--model-directory", directory)[0] == "yes"
+    assert cli("where", own) == f"{own}\n"
+    for name in own, REPO, "qwen3-8b", "gemma3-4b":
+        assert "never deletes" in cli("remove", name, "--model-directory", directory, status=2)
+    for name in "", "..", "owner/..", "owner":
+        cli("remove", name, "--model-directory", directory, status=2)
+    assert len(list(own.iterdir())) == len(list(other.iterdir())) == len(list(folder.iterdir()))
+
+
+def test_list_leaves_out_other_kinds_of_model_in_the_shared_cache(hub, cli):
+    hub.files["config.json"] = b'{"model_type": "bert"}'
+    assert "bert" in cli("download", REPO, status=2)
+    assert listed(cli, REPO) is None

@@ -5,13 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.tiny_models import save_tiny_llama
 from torchchat.models.errors import TorchchatError
-from torchchat.models.sources.aliases import find_known_model
-from torchchat.models.sources.hub_config import read_config
+from torchchat.models.parameters import checkpoint_names
+from torchchat.models.sources.aliases import KNOWN_MODELS, find_known_model
+from torchchat.models.sources.hub_config import read_config, translate_config
 from torchchat.models.sources.identity import check_model_matches
+from torchchat.models.sources.source import open_model
 from torchchat.models.sources.weights import weight_shapes
+from torchchat.quantize.plan import make_plan
+from torchchat.quantize.recipe import Recipe
 
 
 @pytest.mark.parametrize(
@@ -29,10 +34,74 @@ from torchchat.models.sources.weights import weight_shapes
         ("smollm2-360m", 361_821_120),
         ("smollm2-1.7b", 1_711_376_384),
         ("stories15M", 15_191_712),
+        ("mistral", 7_241_732_096),
+        ("qwen2.5-7b", 7_615_616_512),
+        ("qwen3-8b", 8_190_735_360),
+        ("gemma3-4b", 3_880_263_168),
     ],
 )
 def test_built_in_architectures_have_the_published_parameter_counts(alias, published):
     assert sum(map(math.prod, weight_shapes(find_known_model(alias).config).values())) == published
+
+
+# What each model's config.json sets apart from transformers' defaults.
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+MISTRAL = {"model_type": "mistral", "max_position_embeddings": 32768, "rms_norm_eps": 1e-5}
+QWEN3 = {"model_type": "qwen3", "num_key_value_heads": 8, "max_position_embeddings": 40960, "rope_theta": 1e6}
+GRANITE = {
+    "model_type": "granite",
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e7,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.0078125,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 16.0,
+}
+GEMMA3 = {
+    "model_type": "gemma3",
+    "text_config": {
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "sliding_window": 1024,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("alias", "sizes", "settings"),
+    [
+        ("mistral-7b-v01-instruct", (32000, 4096, 14336, 32, 32), MISTRAL),
+        ("mistral", (32000, 4096, 14336, 32, 32), MISTRAL | {"rope_theta": 1e6, "sliding_window": None}),
+        ("granite3.1-8b", (49155, 4096, 12800, 40, 32), GRANITE),
+        (
+            "qwen2.5-7b",
+            (152064, 3584, 18944, 28, 28),
+            {"model_type": "qwen2", "num_key_value_heads": 4, "rope_theta": 1e6},
+        ),
+        ("qwen3-8b", (151936, 4096, 12288, 36, 32), QWEN3),
+        ("gemma3-4b", (), GEMMA3),
+    ],
+)
+def test_a_built_in_architecture_is_what_its_published_config_gives(alias, sizes, settings):
+    assert find_known_model(alias).config == translate_config(
+        dict(zip(SIZES, sizes, strict=False)) | settings
+    )
+
+
+@pytest.mark.parametrize("known", KNOWN_MODELS, ids=lambda known: known.aliases[0])
+def test_every_alias_plans_with_random_weights_and_no_network(known, monkeypatch):
+    monkeypatch.delattr("socket.socket")
+    for alias in known.aliases:
+        source = open_model(alias.upper(), random_weights=True)
+        assert (source.name, source.config) == (known.name, known.config)
+    plan = make_plan(source.config, Recipe("bfloat16", "cpu"), torch.device("cpu"), None)
+    needed = {name for _, names in checkpoint_names(plan.decoder(tuned=False)) for name in names}
+    assert needed == set(weight_shapes(source.config))
 
 
 def test_a_name_beside_an_artifact_must_be_its_model(tmp_path):

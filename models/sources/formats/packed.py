@@ -13,9 +13,9 @@ from torch import Tensor
 from torchchat.models.errors import TorchchatError
 from torchchat.models.json_files import read_json_object
 from torchchat.models.sources.formats.stored import ALL_ROWS, FLOAT_KINDS, Codes, Int4, Rows, Stored
+from torchchat.models.sources.shards import QUANTIZER_FILES
 
 # Before transformers kept the settings in config.json, each method had a file.
-_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
 _AWQ_FIELDS = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # where in a word each of eight neighbours lies
 
@@ -43,7 +43,7 @@ def unpack_matrices(tensors: dict[str, Stored], folder: Path) -> dict[str, Store
 def _read_settings(folder: Path) -> tuple[str, int, int]:
     config = folder / "config.json"
     settings: Any = read_json_object(config).get("quantization_config") if config.is_file() else None
-    for name, method in _OWN_FILES.items():
+    for name, method in QUANTIZER_FILES.items():
         if settings is None and (folder / name).is_file():
             settings = {"quant_method": method} | read_json_object(folder / name)
     if not isinstance(settings, Mapping):
