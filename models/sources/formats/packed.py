@@ -15,7 +15,6 @@ from torchchat.models.json_files import read_json_object
 from torchchat.models.sources.formats.stored import ALL_ROWS, FLOAT_KINDS, Codes, Int4, Rows, Stored
 from torchchat.models.sources.shards import QUANTIZER_FILES
 
-# Before transformers kept the settings in config.json, each method had a file.
 _LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
 _AWQ_FIELDS = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # where in a word each of eight neighbours lies
 
