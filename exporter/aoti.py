@@ -18,11 +18,18 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa, ir, lowering
 from torch._inductor.codegen import cpp
+from torch._inductor.codegen.cpp_utils import cexpr
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.wrapper import (
     AllocateLine,
     EfficientPeakEstimate,
     EnterSubgraphLine,
     ExitSubgraphLine,
+    FreeLine,
+    KernelCallLine,
+    MemoryPlanningLine,
+    ReinterpretLine,
+    ReuseLine,
 )
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
@@ -50,9 +57,12 @@ _DEVICE_OPTIONS: dict[str, dict[str, Any]] = {
 _CPU_LOOP_OPTIONS: dict[str, Any] = {
     "cpp.dynamic_threads": True,
     "cpp.threads": 16,  # only decides how many loops are collapsed; the real count is chosen at run time
+    "cpp.min_chunk_size": 1,
+    "cpp.max_horizontal_fusion_size": 8,  # more accumulators would not fit the registers
     "cpp.enable_floating_point_contract_flag": "fast",
 }
-_SMALLEST_PARALLEL_LOOP = 1024  # iterations
+_SMALLEST_PARALLEL_LOOP = 4096  # iterations
+_LARGEST_POOLED_BUFFER = 1 << 20  # bytes
 _X86_MARCH = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}
 _CPU_CONSTANT_ALIGNMENT = 64
 
@@ -126,7 +136,9 @@ def _cpu_loop_tuning() -> Iterator[None]:
         # Sharing out a sum, or a short loop, costs more than it saves.
         if kernel.reduction_depth <= most.start_depth or kernel.size_hint() < _SMALLEST_PARALLEL_LOOP:
             return cpp.ParallelDepth(parallel_depth=0, start_depth=0)
-        return original(kernel, most, threads)
+        # The compiler cannot vectorize an innermost loop that is collapsed with others.
+        outer = min(most.parallel_depth, max(1, len(kernel.call_ranges) - 1))
+        return original(kernel, cpp.ParallelDepth(parallel_depth=outer, start_depth=0), threads)
 
     # A run of serial loops goes to one thread, with one barrier after them all and not one after each.
     def begin_serial(_: Any, region: Any) -> bool:
@@ -150,6 +162,7 @@ def _cpu_loop_tuning() -> Iterator[None]:
             (cpp.CppKernel, "need_use_acc_helper", lambda *_: False),  # a cascade of partial sums
             # Loops are fused by the bytes that they share, and a size read at run time would count as none.
             (GraphLowering, "get_dep_size_hint", lambda original, *args, **kw: original(*args, **kw) or 4096),
+            (CppWrapperCpu, "memory_plan_reuse", _pool_small_buffers),
             (cpp.WorkSharing, "single", begin_serial),
             (cpp.WorkSharing, "parallel", begin_parallel),
             # Reuse every buffer: the estimate of peak memory cannot see into subroutines.
@@ -158,6 +171,61 @@ def _cpu_loop_tuning() -> Iterator[None]:
         ):
             stack.callback(setattr, owner, name, _replace(owner, name, replacement))
         yield
+
+
+def _pool_small_buffers(plan_reuse: Any, wrapper: Any) -> None:
+    """Small buffers that only generated loops touch become offsets in one scratch tensor.
+
+    As tensors of their own, making and freeing them takes a third of a small model's decode step.
+    """
+    plan_reuse(wrapper)
+    graphs = [V.graph, *(line.graph for line in wrapper.lines if isinstance(line, EnterSubgraphLine))]
+    tensors = {name for graph in graphs for name in graph.get_output_names()}  # those that must stay tensors
+    for operation in (operation for graph in graphs for operation in graph.operations):
+        if isinstance(operation, ir.ExternKernel):
+            operands: Any = (*operation.inputs, *operation.get_outputs())
+            tensors |= {*operation.get_read_names(), *(operand.get_name() for operand in operands)}
+    for line in reversed(wrapper.lines):
+        if isinstance(line, ReuseLine | ReinterpretLine) and line.reused_as.get_name() in tensors:
+            tensors.add(line.node.get_name())
+
+    offsets: dict[str, Any] = {}
+    total, lines = 0, []
+    for line in wrapper.lines:
+        name = (
+            line.node.get_name()
+            if isinstance(line, MemoryPlanningLine | FreeLine) and hasattr(line, "node")
+            else ""
+        )
+        if isinstance(line, AllocateLine) and name not in tensors:
+            count = V.graph.sizevars.shape_env.bound_sympy(
+                V.graph.get_allocation_storage_size(line.node)
+            ).upper
+            if (size := count * line.node.get_dtype().itemsize) <= _LARGEST_POOLED_BUFFER:
+                offsets[name], total = total, total + 64 * math.ceil(size / 64)
+        elif isinstance(line, ReuseLine) and name in offsets:
+            offsets[line.reused_as.get_name()] = offsets[name]
+        elif isinstance(line, ReinterpretLine) and name in offsets:
+            offsets[line.reused_as.get_name()] = (
+                offsets[name] + line.layout.offset * line.layout.dtype.itemsize
+            )
+        elif isinstance(line, KernelCallLine):
+            arguments = [
+                f"({kind})(scratch + {cexpr(offsets[x])})"
+                if x in offsets
+                else f"({kind})({x}.data_ptr())"
+                if "*" in kind
+                else str(x)
+                for x, kind in zip(line.call_args, line.arg_types, strict=True)
+            ]
+            line = wrapper.wrap_kernel_call(line.kernel_name, arguments)
+        if name not in offsets:
+            lines.append(line)
+    wrapper.lines = [
+        f"std::unique_ptr<char[]> pool(new char[{total + 64}]);",
+        "char* scratch = pool.get() + -(uintptr_t)pool.get() % 64;",
+        *lines,
+    ]
 
 
 def cpu_backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

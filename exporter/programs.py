@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from torchchat.models.artifact.manifest import Program, ProgramKind
 from torchchat.models.attention.cache import LayerCache, Placement
+from torchchat.models.attention.cpu import FEW_TOKENS
 from torchchat.models.decoder import Decoder
 from torchchat.quantize.plan import Plan
 
-# A CPU program cuts its padding off, so one size serves every prompt. A CUDA program pays for padding.
-_PROMPT_CHUNKS = {"cpu": (256,), "cuda": (16, 64, 128, 256, 512, 1024, 2048)}
+# A CPU program cuts its padding off, so it needs a size for each kind of kernel. CUDA pays for padding.
+_PROMPT_CHUNKS = {"cpu": (FEW_TOKENS, 256), "cuda": (16, 64, 128, 256, 512, 1024, 2048)}
 
 Shape = tuple[ProgramKind, int | None]
 
@@ -124,7 +125,7 @@ def _hidden(decoder: Decoder, tokens: int) -> Tensor:
 
 def _stock(decoder: Decoder, tokens: int | None, use_subroutines: bool) -> Traceable:
     context_length = decoder.context_length
-    example = tokens or min(context_length, _PROMPT_CHUNKS["cpu"][0])
+    example = tokens or min(context_length, _PROMPT_CHUNKS["cpu"][-1])
     inputs = {"tokens": _integers(1, example), "input_pos": _integers(example)}
     length = torch.export.Dim("length", min=1, max=context_length)
     dynamic_shapes = None if tokens else ({1: length}, {0: length})

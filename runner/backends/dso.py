@@ -12,6 +12,7 @@ from torchchat.models.artifact.target import device_for
 from torchchat.models.devices import require_model_memory
 from torchchat.runner.backends.base import Backend
 from torchchat.runner.backends.cuda_graph import GraphDrawer
+from torchchat.runner.backends.host_memory import keep_freed_memory, use_huge_pages
 from torchchat.runner.backends.native import StockProgram, load_program
 
 # A GPU pass costs about as much as this many more tokens would, for reading the weights.
@@ -73,6 +74,9 @@ class DsoBackend(Backend):
         super().__init__(manifest.model, device_for(manifest, artifact.path, device))
         require_model_memory(self.device, manifest.model.weight_bytes, manifest.model.cache_bytes)
         self.stock = StockProgram(artifact.file, self.device)
+        if self.device.type == "cpu":
+            keep_freed_memory()
+            use_huge_pages(self.stock.tensors.values())
         self._layers = _Layers(artifact, self.stock, self.device)
         self._block_sizes, self._embed_sizes = self._layers.sizes("block"), self._layers.sizes("embed")
         if sampler := self._layers.programs.get(("sample", 1)):

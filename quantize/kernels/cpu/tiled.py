@@ -39,16 +39,8 @@ def multiply(x: Tensor, matrix: Matrix) -> Tensor:
     return torch.cat(parts, dim=-1).narrow(0, 0, count)[:, : matrix.rows]
 
 
-def _read_in_place(matrix: Matrix) -> bool:
-    return isinstance(matrix, IntegerMatrix) and matrix.packing.bits == 8 and matrix.groups == 1
-
-
 def _pieces(matrix: Matrix) -> list[slice]:
-    count = (
-        1
-        if _read_in_place(matrix)
-        else min(math.ceil(matrix.rows * matrix.columns / _PIECE_VALUES), _MOST_PIECES)
-    )
+    count = min(math.ceil(matrix.rows * matrix.columns / _PIECE_VALUES), _MOST_PIECES)
     size = 64 * math.ceil(matrix.rows / count / 64)
     return [slice(first, first + size) for first in range(0, matrix.rows, size)]
 
@@ -63,8 +55,8 @@ def _fixed_point(matrix: Matrix, rows: slice) -> tuple[Tensor, Tensor]:
         return to_int16_pairs(values, step), step
     assert isinstance(matrix, IntegerMatrix)
     codes, scales = matrix.words[rows], materialize(matrix.scales[rows].float())
-    if _read_in_place(matrix):
-        return codes, scales
+    if matrix.groups == 1:
+        return materialize(codes.short()), scales
     step = step_for(length(scales) * (128 * math.sqrt(matrix.group_size)))  # as if every code were -128
     return to_int16(codes.unflatten(1, (matrix.groups, -1)), (step / scales)[..., None]).flatten(1), step
 
