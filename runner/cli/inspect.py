@@ -21,7 +21,9 @@ def run(args: argparse.Namespace) -> int:
         }
         print(json.dumps(artifact.manifest.to_json() | sizes, indent=2))
     else:
-        print(format_table(_facts(artifact), text_columns=2), format_sizes(model), *model.notices, sep="\n\n")
+        print(format_table(_facts(artifact), text_columns=2), format_sizes(model), sep="\n\n")
+        for notice in model.notices:
+            print(notice)
     return 0
 
 

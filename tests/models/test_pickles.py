@@ -39,14 +39,15 @@ def folder(tiny_folder, tmp_path):
     return shutil.copytree(tiny_folder, tmp_path / "tiny", ignore=ignored)
 
 
+def meta_name(name):
+    for hub, meta in META_WORDS.items():
+        name = name.replace(hub, meta)
+    return name
+
+
 def meta_tensors(hub_folder):
-    tensors = {}
-    for name, tensor in load_file(hub_folder / "model.safetensors").items():
-        tensor = pair_up(name, tensor, 16)
-        for hub, meta in META_WORDS.items():
-            name = name.replace(hub, meta)
-        tensors[name] = tensor
-    return tensors
+    tensors = load_file(hub_folder / "model.safetensors")
+    return {meta_name(name): pair_up(name, tensor, 16) for name, tensor in tensors.items()}
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -57,7 +58,9 @@ def test_a_hub_folder_of_bin_files(tiny_folder, folder, sharded):
     for file in set(files.values()):
         torch.save({name: tensors[name] for name in files if files[name] == file}, folder / file)
     if sharded:
-        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+        (folder / "pytorch_model.bin.index.json").write_text(
+            json.dumps({"metadata": {}, "weight_map": files})
+        )
     assert_logits(backend_of(folder), transformers_logits(folder, TOKENS))
 
 
@@ -91,14 +94,29 @@ def test_torchchats_model_pth_with_fused_attention(tiny_folder, folder, tmp_path
         open_model(checkpoint_path=folder / "model.pth", params_table="7B")
 
 
+def blank_tensors(config):
+    return {meta_name(name): torch.zeros(1).expand(shape) for name, shape in weight_shapes(config).items()}
+
+
+def test_a_stories_alias_opens_its_own_file(tokenizer_folders, tmp_path):
+    folder = shutil.copytree(tokenizer_folders / "sentencepiece", tmp_path / "stories15M")
+    config = find_known_model("stories15M").config
+    args = {
+        "dim": 288,
+        "n_layers": 6,
+        "n_heads": 6,
+        "vocab_size": 32000,
+        "multiple_of": 32,
+        "max_seq_len": 256,
+    }
+    torch.save({"model": blank_tensors(config), "model_args": args}, folder / "stories15M.pt")
+    source = open_model("stories15m", model_directory=tmp_path)
+    assert (source.name, source.config, source.text.stop_ids) == ("stories15M", config, (2,))
+
+
 def test_sizes_come_from_the_table_or_the_folders_name(folder, caplog):
     config = find_known_model("stories15M").config
-    tensors = {}
-    for name, shape in weight_shapes(config).items():
-        for hub, meta in META_WORDS.items():
-            name = name.replace(hub, meta)
-        tensors[name] = torch.zeros(1).expand(shape)
-    torch.save(tensors, folder / "model.pth")
+    torch.save(blank_tensors(config), folder / "model.pth")
     assert open_model(checkpoint_path=folder / "model.pth", params_table="stories15m").config == config
     assert open_model("stories15M", checkpoint_path=folder / "model.pth").config == config
     assert open_model(checkpoint_path=folder.rename(folder.with_name("my-stories15M"))).config == config

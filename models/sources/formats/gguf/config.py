@@ -112,6 +112,8 @@ def _rope(fields: Settings, tensors: Mapping[str, Stored]) -> dict[str, Any]:
     """Tensors may hold a divisor for each frequency: one set, or LongRoPE's short and long ones."""
     rope = _renamed(fields, _ROPE_SETTINGS)
     kind = rope.pop("rope_type", "linear" if "factor" in rope else "none")
+    if kind == "linear":  # It scales every position alike, whatever the original context was.
+        rope.pop("original_max_position_embeddings", None)
     both, short, long = (tensors[n].read(ALL_ROWS).tolist() if n in tensors else None for n in ROPE_TENSORS)
     if not (both or short or long):
         return {} if kind == "none" else rope | {"rope_type": kind}
