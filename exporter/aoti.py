@@ -74,6 +74,7 @@ def prepare(target: Target, header_cache: Path) -> None:
         _pin_instruction_set(target.instruction_set)
     if target.device_type == "cuda":
         _remember_kernel_analyses()
+        _honour_register_limits()
 
 
 def _pin_instruction_set(name: str) -> None:
@@ -110,6 +111,18 @@ def _remember_kernel_analyses() -> None:
 
     _replace(triton_kernel_wrap, "generate_ttir", generate)
     _replace(triton_kernel_wrap, "ttir_to_functions", parse)
+
+
+def _honour_register_limits() -> None:
+    """Inductor has no way to pass Triton's `maxnreg`, so a kernel states it as its REGISTERS argument."""
+    import triton
+
+    def compile_kernel(original: Any, source: Any, target: Any, options: dict[str, Any]) -> Any:
+        if "REGISTERS" in (names := source.fn.arg_names):
+            options = options | {"maxnreg": source.constants[(names.index("REGISTERS"),)]}
+        return original(source, target, options)
+
+    _replace(triton, "compile", compile_kernel)
 
 
 def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
@@ -207,7 +220,7 @@ def _pool_small_buffers(plan_reuse: Any, wrapper: Any) -> None:
             offsets[line.reused_as.get_name()] = offsets[name]
         elif isinstance(line, ReinterpretLine) and name in offsets:
             offsets[line.reused_as.get_name()] = (
-                offsets[name] + line.layout.offset * line.layout.dtype.itemsize
+                offsets[name] + line.layout.view.get_layout().offset * line.layout.dtype.itemsize
             )
         elif isinstance(line, KernelCallLine):
             arguments = [

@@ -36,6 +36,10 @@ class Matrix(nn.Module, ABC):
         """One of `encode`'s tensors for all the rows, in its stored order."""
         return stacked
 
+    def operand(self, x: Tensor) -> Tensor:
+        """What the matrix is multiplied by, given the activations `[tokens, columns]`."""
+        return x
+
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     wide = x.float()
@@ -53,6 +57,7 @@ class Fusion:
     scale: float = 1.0
     residual: Tensor | None = None
     float32_output: bool = False
+    upcoming: Matrix | None = None  # a hint: read soon after, so worth fetching while memory is idle
 
     def before(self, x: Tensor) -> Tensor:
         return x if self.norm is None else rms_norm(x, self.norm, self.norm_eps)
@@ -78,7 +83,7 @@ _REFERENCE_BLOCK_VALUES = 1 << 24
 
 def project_reference(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     """`[tokens, columns]` to `[tokens, rows]`: the plain twin of every tuned product."""
-    x = fusion.before(x)
+    x = matrix.operand(fusion.before(x))
     block = max(1, _REFERENCE_BLOCK_VALUES // matrix.columns)
     parts = [
         F.linear(x, matrix.dense(slice(first, first + block)).to(x.dtype))

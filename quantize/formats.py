@@ -29,6 +29,8 @@ class IntegerMatrix(Matrix):
     Rows are padded to whole groups and whole packing blocks.
     """
 
+    int8_activations = False
+
     def __init__(self, rows: int, columns: int, packing: Packing, group_size: int, symmetric: bool) -> None:
         super().__init__(rows, columns)
         self.packing = packing
@@ -46,6 +48,12 @@ class IntegerMatrix(Matrix):
         if self.zeros is not None:
             steps = steps - self._select(self.zeros, rows)[..., None]
         return (steps * self._select(self.scales, rows)[..., None]).flatten(1)[:, : self.columns]
+
+    def operand(self, x: Tensor) -> Tensor:
+        if not self.int8_activations:
+            return x
+        step = (x.abs().amax(-1, keepdim=True).float() / 127).clamp(min=1e-30)
+        return ((x / step).round() * step).to(x.dtype)
 
     def _select(self, stored: Tensor, rows: Tensor | slice) -> Tensor:
         return stored[rows]

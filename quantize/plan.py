@@ -40,6 +40,8 @@ class Plan:
     def decoder(self, tuned: bool) -> Decoder:
         """A decoder on the meta device, with the device's tuned kernels or their plain twins."""
         kernels = _kernel_module(self.device_type).KERNELS if tuned else REFERENCE_KERNELS
+        if tuned and self.device_type == "cpu" and self.dtype != "bfloat16":
+            kernels = _kernel_module("cpu").PRECISE_KERNELS
         with torch.device("meta"):
             return Decoder(
                 self.config, self.context_length, getattr(torch, self.dtype), self._matrix, kernels
@@ -53,7 +55,9 @@ class Plan:
         packing = packing_for(self.device_type, scheme.bits, group_size)
         interleaved = self.device_type == "cpu" and packing.planes == 4
         form = InterleavedMatrix if interleaved else IntegerMatrix
-        return form(rows, columns, packing, group_size, scheme.symmetric)
+        matrix = form(rows, columns, packing, group_size, scheme.symmetric)
+        matrix.int8_activations = scheme.int8_activations
+        return matrix
 
 
 def _role(matrix: str) -> Role:
@@ -77,6 +81,13 @@ def make_plan(config: ModelConfig, recipe: Recipe, device: torch.device, context
         )
     roles: tuple[Role, ...] = ("layer", "head", "embedding")
     schemes = {role: _with_group_size(recipe.scheme_for(role), config) for role in roles}
+    for scheme in schemes.values():
+        if scheme and scheme.int8_activations and device.type == "cuda":
+            nearest = f"linear:int{scheme.bits}"
+            raise TorchchatError(f"{scheme.linear_key} runs only on a CPU. Use --device cpu, or {nearest}.")
+    if config.tied_head and schemes["embedding"] and schemes["head"]:
+        rounded = schemes["head"].int8_activations
+        schemes["embedding"] = replace(schemes["embedding"], int8_activations=rounded)
     if config.tied_head and schemes["embedding"] is None:
         head = schemes["head"]
         # A tied matrix is the most sensitive one, so a blanket linear:int4 leaves it 8 bits.
@@ -141,4 +152,4 @@ def _format_name(scheme: Scheme | None, dtype: str) -> str:
     if scheme is None:
         return dtype
     grouping = f"in groups of {scheme.group_size}" if scheme.group_size else "with a scale for each row"
-    return f"int{scheme.bits} {grouping}"
+    return f"int{scheme.bits} {grouping}" + ", on int8 activations" * scheme.int8_activations

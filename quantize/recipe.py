@@ -23,6 +23,8 @@ _OPTIONS = {
     "executor": ("accelerator",),
     "linear:int8": ("groupsize", "bitwidth", "node_type"),
     "linear:int4": ("groupsize", "node_type", "padding_allowed", "inner_k_tiles"),
+    "linear:a8w8": ("groupsize", "node_type"),
+    "linear:a8w4dq": ("groupsize", "node_type"),
     "embedding": ("bitwidth", "groupsize", "packed"),
 }
 _NODE_TYPES: dict[str, tuple[Role, ...]] = {
@@ -30,7 +32,7 @@ _NODE_TYPES: dict[str, tuple[Role, ...]] = {
     "output": ("head",),
     "!output": ("layer",),
 }
-_UNSUPPORTED = re.compile("a8w4dq|a8w8|fp8|gptq|hqq")
+_UNSUPPORTED = re.compile("fp8|gptq|hqq")
 _MAX_GROUP_SIZE = 65536
 
 
@@ -39,6 +41,13 @@ class Scheme:
     bits: int
     group_size: int | None  # 0: a scale for each row. None: chosen to suit the model.
     symmetric: bool
+    int8_activations: bool = False  # rounded, with a scale for each token
+
+    @property
+    def linear_key(self) -> str:
+        if self.int8_activations:
+            return "linear:a8w8" if self.bits == 8 else "linear:a8w4dq"
+        return "linear:int8" if self.symmetric else "linear:int4"
 
 
 @dataclass(frozen=True)
@@ -65,12 +74,12 @@ class Recipe:
         for node_type, scheme in linears.items():
             if scheme is None:
                 continue
-            options: dict[str, Any] = {"bitwidth": scheme.bits} if scheme.symmetric else {}
+            options: dict[str, Any] = {"bitwidth": scheme.bits} if scheme.linear_key == "linear:int8" else {}
             if scheme.group_size is not None:
                 options["groupsize"] = scheme.group_size
             if node_type != "*":
                 options["node_type"] = node_type
-            recipe["linear:int8" if scheme.symmetric else "linear:int4"] = options
+            recipe[scheme.linear_key] = options
         if self.embedding:
             recipe["embedding"] = {"bitwidth": self.embedding.bits, "groupsize": self.embedding.group_size}
         return recipe
@@ -165,18 +174,21 @@ def _check_section(key: object, options: object) -> None:
 
 def _linear_schemes(sections: Mapping[str, Any]) -> dict[Role, Scheme]:
     schemes: dict[Role, Scheme] = {}
-    for key in "linear:int8", "linear:int4":
+    for key in "linear:int8", "linear:int4", "linear:a8w8", "linear:a8w4dq":
         if key not in sections:
             continue
         options = sections[key]
         if key == "linear:int8":
             scheme = _symmetric_scheme(key, options)
+        elif key != "linear:int4":
+            defaults = {"bitwidth": 4, "groupsize": 256} if key == "linear:a8w4dq" else {}
+            scheme = replace(_symmetric_scheme(key, {**defaults, **options}), int8_activations=True)
         else:
             scheme = Scheme(4, _choice(key, options, "groupsize", (32, 64, 128, 256)), symmetric=False)
         for role in _NODE_TYPES[_choice(key, options, "node_type", tuple(_NODE_TYPES)) or "*"]:
             if role in schemes:
                 raise TorchchatError(
-                    "linear:int8 and linear:int4 cover the same layers. Keep one, or give one "
+                    f"{schemes[role].linear_key} and {key} cover the same layers. Keep one, or give one "
                     '"node_type": "output" and the other "node_type": "!output".'
                 )
             schemes[role] = scheme

@@ -36,11 +36,6 @@ def _read(path: Path) -> bytes:
         with path.expanduser().open("rb") as file:
             return file.read(_MAX_BYTES + 1)
     except FileNotFoundError:
-        if name == "mobile":
-            raise TorchchatError(
-                'The recipe "mobile" is not supported, as it needs linear:a8w4dq. The nearest is '
-                """'{"embedding": {"bitwidth": 4, "groupsize": 32}, "linear:int4": {"groupsize": 256}}'."""
-            ) from None
         raise TorchchatError(
             f"The recipe file {path} is missing. Give a file, a shipped recipe ({', '.join(shipped)}), "
             f"or JSON in single quotes, as in {_EXAMPLE}"

@@ -38,6 +38,8 @@ def clean_environment(monkeypatch, tmp_path):
             Scheme(4, 8, True),
             None,
         ),
+        ('{"linear:a8w8": {"node_type": "!output"}}', Scheme(8, 0, True, True), None, None),
+        ('{"linear:a8w4dq": {"node_type": "output"}}', None, Scheme(4, 256, True, True), None),
         ('{"linear:int4": {}}', Scheme(4, None, False), Scheme(4, None, False), None),
         (
             '{"linear:int4": {"groupsize": 32, "padding_allowed": true, "inner_k_tiles": 8}}',
@@ -73,6 +75,8 @@ def test_shipped_recipes_load_by_name():
         == Recipe("bfloat16", "cuda", INT4_32, INT4_32)
     )
     assert parse_recipe("cuda").layer == Scheme(4, 256, False)
+    a8w4dq = Scheme(4, 256, True, True)
+    assert parse_recipe("mobile.json") == Recipe(layer=a8w4dq, head=a8w4dq, embedding=Scheme(4, 32, True))
     assert parse_recipe("desktop") == Recipe("bfloat16", "fast")
     assert parse_recipe(None) == Recipe()
 
@@ -95,8 +99,7 @@ def test_a_file_in_any_encoding_beats_the_shipped_recipe_of_its_name(tmp_path, e
         (".", "Cannot read"),
         ("", "not valid JSON"),
         ("[]", "not a JSON object"),
-        ("mobile", '"mobile" is not supported'),
-        ("mobile.json", '"mobile" is not supported'),
+        ('{"linear:a8w8": {}, "linear:a8w4dq": {}}', "a8w8 and linear:a8w4dq cover the same layers"),
         ('{"linear:int44": {}}', 'Did you mean "linear:int4"'),
         ('{"linear:int4": {"group_size": 32}}', 'Did you mean "groupsize"'),
         ('{"linear:int4": {"groupsize": 48}}', "32, 64, 128, 256, not 48"),
@@ -113,10 +116,7 @@ def test_a_file_in_any_encoding_beats_the_shipped_recipe_of_its_name(tmp_path, e
         ('{"executor": {"accelerator": "mps"}}', "mps.* not supported"),
         pytest.param("[" * 20000, "nested too deeply|not valid JSON", id="deep"),
         pytest.param("{" + " " * 70000 + "}", "larger", id="large"),
-        *[
-            (f'{{"linear:{name}": {{}}}}', f"{name}.* not supported")
-            for name in ("a8w4dq", "a8w8", "fp8", "int4-gptq", "hqq")
-        ],
+        *[(f'{{"linear:{name}": {{}}}}', f"{name}.* not supported") for name in ("fp8", "int4-gptq", "hqq")],
     ],
 )
 def test_a_bad_recipe_is_refused_with_its_cause(spec, message):

@@ -5,35 +5,41 @@ That gives independent accumulators, and several streams, which a core reads fas
 """
 
 import math
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchchat.models.materialize import materialize
 from torchchat.models.matrix import Matrix
-from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
+from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.interleaved import InterleavedMatrix
-from torchchat.quantize.kernels.cpu.fixed_point import dot, length, pad_to, step_for, to_int16
+from torchchat.quantize.kernels.cpu.fixed_point import dot, length, pad_to, step_for
 
+_MOST_BANDS, _ACCUMULATORS = 4, 8
 # Codes reach -8, and rounding adds up to a half for each of a run's columns: 8 * (4030 + 128 / 2) < 2^15.
 _RUN_MAGNITUDE = 4030
 
 
-def multiply(x: Tensor, matrix: Matrix, count: int) -> Tensor:
+def multiply(x: Tensor, matrix: Matrix, count: int, precise: bool) -> Tensor:
     """`[at most count, columns]` to `[as many, rows]`."""
-    bands = 4 if count == 1 else 2
-    if isinstance(matrix, InterleavedMatrix):
-        y = _int4(pad_to(x, count, matrix.padded_columns), matrix, bands)
-    elif isinstance(matrix, IntegerMatrix):
-        y = _int8(pad_to(x, count, matrix.padded_columns), matrix, bands)
+    if isinstance(matrix, IntegerMatrix):
+        padded = pad_to(x, count, matrix.padded_columns)
+        y = (
+            _int4(padded, matrix, precise)
+            if isinstance(matrix, InterleavedMatrix)
+            else _int8(padded, matrix, precise)
+        )
+        if precise:
+            y = y[:count] + y[count:]
     else:
-        assert isinstance(matrix, FloatMatrix)
-        y = _floats(pad_to(x, count, matrix.columns), matrix.values, bands)
+        y = _floats(pad_to(x, count, matrix.columns), matrix.dense())
     return y.narrow(0, 0, x.shape[0])
 
 
-def _cut(stored: Tensor, bands: int) -> tuple[Tensor, ...]:
-    return stored.chunk(math.gcd(len(stored), bands))
+def _bands(stored: Tensor, count: int) -> tuple[Tensor, ...]:
+    return stored.chunk(math.gcd(len(stored), _MOST_BANDS, _ACCUMULATORS // count))
 
 
 def _join(sums: list[Tensor], count: int) -> Tensor:
@@ -41,58 +47,64 @@ def _join(sums: list[Tensor], count: int) -> Tensor:
     return torch.unflatten(torch.cat(sums), 0, (count, -1))
 
 
-def _floats(x: Tensor, values: Tensor, bands: int) -> Tensor:
+def _round(x: Tensor, step_of: Callable[[Tensor], Tensor], precise: bool) -> tuple[Tensor, Tensor]:
+    """Whole numbers, and their steps. If `precise`, what rounding left over follows as more tokens."""
+    step = materialize(step_of(x))
+    whole = materialize((x / step).round())
+    if not precise:
+        return whole, step
+    rest, finer = _round(x - whole * step, step_of, precise=False)
+    return torch.cat([whole, rest]), torch.cat([step, finer])
+
+
+def _floats(x: Tensor, values: Tensor) -> Tensor:
+    count = len(x)
     if values.dtype != torch.bfloat16 or values.shape[1] % 2:
-        return _join(
-            [(band * token).sum(-1) for token in materialize(x) for band in _cut(values, bands)], len(x)
-        )
+        bands = _bands(values, count)
+        return _join([(band * token).sum(-1) for token in materialize(x) for band in bands], count)
     # A bfloat16 is the top of a float32, so a shift and a mask widen two neighbours with no shuffle.
     widened = [
         ((pairs << 16).view(torch.float32), (pairs & -0x10000).view(torch.float32))
-        for pairs in _cut(values.view(torch.int32), bands)
+        for pairs in _bands(values.view(torch.int32), count)
     ]
     tokens = materialize(x.unflatten(1, (-1, 2)).mT)  # [count, 2, columns / 2]
-    return _join(
-        [(even * token[0] + odd * token[1]).sum(-1) for token in tokens for even, odd in widened], len(x)
-    )
+    sums = [(even * token[0] + odd * token[1]).sum(-1) for token in tokens for even, odd in widened]
+    return _join(sums, count)
 
 
-def _int8(x: Tensor, matrix: IntegerMatrix, bands: int) -> Tensor:
-    step = step_for(length(x))
-    tokens = to_int16(x, step).unflatten(1, (matrix.groups, -1))
-    codes = matrix.words.unflatten(1, (matrix.groups, -1))
-    sums = _join([dot(band, token) for token in tokens for band in _cut(codes, bands)], len(x))
+def _int8(x: Tensor, matrix: IntegerMatrix, precise: bool) -> Tensor:
+    whole, step = _round(x, lambda rows: step_for(length(rows)), precise)
+    count, grouped = len(whole), (matrix.groups, -1)
+    tokens = materialize(whole.short()).unflatten(1, grouped)
+    bands = _bands(matrix.words.unflatten(1, grouped), count)
+    sums = _join([dot(band, token) for token in tokens for band in bands], count)  # [count, rows, groups]
     return (sums * matrix.scales.float()).sum(-1) * step
 
 
-def _int4(x: Tensor, matrix: InterleavedMatrix, bands: int) -> Tensor:
+def _int4(x: Tensor, matrix: InterleavedMatrix, precise: bool) -> Tensor:
     """Sums each run of columns (a packing block) in int16, for a tile's rows at once, then scales the sums.
 
     With s[p] = word >> 4p, field p is s[p] - 16 s[p + 1]. So the fields' products with x add up to the sum of
     s[p] * (x[p] - 16 x[p - 1]), which needs no masks. It wraps around on the way, but ends in range.
     """
-    count, words_in_run = len(x), matrix.packing.block // 4
     runs = x.unflatten(1, (-1, matrix.packing.block))
-    step = materialize(step_for(runs.abs().sum(-1, keepdim=True), _RUN_MAGNITUDE))  # [count, runs, 1]
-    planes = materialize((runs / step).round()).unflatten(2, (4, words_in_run))
-    factors = materialize(
-        (planes - 16 * torch.nn.functional.pad(planes[:, :, :3], (0, 0, 1, 0))).int().short()
-    )
-    excess = materialize(8 * planes[:, :, :3].sum((2, 3))[..., None].int())  # of the unsigned fields
+    whole, step = _round(runs, lambda run: step_for(run.abs().sum(-1, keepdim=True), _RUN_MAGNITUDE), precise)
+    count, planes = len(whole), whole.unflatten(2, (4, -1))  # [count, runs, 4, words]
+    factors = materialize((planes - 16 * F.pad(planes[:, :, :3], (0, 0, 1, 0))).int().short())[..., None]
+    excess = materialize(8 * planes[:, :, :3].sum((2, 3)).int())[..., None]  # the low fields hold code + 8
 
     sums = []
     for token in range(count):
-        for band in _cut(matrix.words.unflatten(1, (-1, words_in_run)), bands):  # [tiles, runs, words, lanes]
-            terms = band * factors[token, :, 0, :, None]
+        for band in _bands(matrix.words.unflatten(1, (runs.shape[1], -1)), count):
+            terms = band * factors[token, :, 0]  # [tiles, runs, words, lanes]
             for plane in range(1, 4):
-                terms = terms + (band >> 4 * plane) * factors[token, :, plane, :, None]
+                terms = terms + (band >> 4 * plane) * factors[token, :, plane]
             sums.append((terms.sum(2, dtype=torch.int16) - excess[token]).short().float())
 
-    steps = _join(sums, count)  # [count, tiles, runs, lanes]
     grouped = (matrix.groups, -1)
-    steps = steps.unflatten(2, grouped)
+    totals = _join(sums, count).unflatten(2, grouped)  # [count, tiles, groups, runs, lanes]
     if matrix.zeros is not None:
-        totals = materialize(planes.sum((2, 3))).unflatten(1, grouped)
-        steps = steps - matrix.zeros[:, :, None].float() * totals[:, None, :, :, None]
-    scaled: Tensor = steps * step.unflatten(1, grouped)[:, None] * matrix.scales[:, :, None].float()
+        run_sums = materialize(whole.sum(2, keepdim=True)).unflatten(1, grouped)
+        totals = totals - matrix.zeros[:, :, None].float() * run_sums[:, None]
+    scaled: Tensor = totals * step.unflatten(1, grouped)[:, None] * matrix.scales[:, :, None].float()
     return scaled.sum((2, 3)).flatten(1)[:, : matrix.rows]

@@ -1,0 +1,76 @@
+"""Turns some rows of a stored matrix into a short-lived operand for a prompt's product."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchchat.models.materialize import materialize
+from torchchat.models.matrix import Matrix
+from torchchat.quantize.formats import IntegerMatrix
+from torchchat.quantize.interleaved import LANES, SIGN_BIT, InterleavedMatrix
+from torchchat.quantize.kernels.cpu.fixed_point import length, step_for, to_int16, to_int16_pairs
+
+_PIECE_BYTES = 1 << 24  # malloc would map a much larger buffer afresh each time
+_MOST_PIECES = 16  # each costs compile time
+# Times a token's length, this stays below 2^31. It is spread over a group at least, so elements fit too.
+_GROUPED_LENGTH = 60000
+
+
+def pieces(matrix: Matrix, itemsize: int) -> list[slice]:
+    """The runs of rows that are widened at once."""
+    count = min(math.ceil(matrix.rows * matrix.columns * itemsize / _PIECE_BYTES), _MOST_PIECES)
+    size = 4 * LANES * math.ceil(matrix.rows / count / (4 * LANES))
+    return [slice(first, first + size) for first in range(0, matrix.rows, size)]
+
+
+def as_floats(matrix: Matrix, rows: slice) -> Tensor:
+    """The exact values, with the matrix's padding."""
+    if isinstance(matrix, InterleavedMatrix):
+        scales, zeros = _int4_groups(matrix, rows)
+        return _int4_values(matrix, rows, scales, scales * (zeros + 8))
+    if isinstance(matrix, IntegerMatrix):
+        # By way of int16, which leaves the loop to the compiler: Inductor's vector load of int8 stalls.
+        codes = matrix.words[rows].short().unflatten(1, (matrix.groups, -1))
+        return torch.flatten(codes * materialize(matrix.scales[rows].float())[..., None], 1)
+    return matrix.dense(rows).float()
+
+
+def as_integers(matrix: Matrix, rows: slice) -> tuple[Tensor, Tensor]:
+    """int16 values, and each row's step. Floats come in the order of `to_int16_pairs`."""
+    if isinstance(matrix, InterleavedMatrix):
+        scales, zeros = _int4_groups(matrix, rows)
+        bound = ((scales * (zeros.abs() + 8)).square().sum(1, keepdim=True) * matrix.group_size).sqrt()
+        step = materialize(step_for(bound, _GROUPED_LENGTH))
+        factors = materialize((scales / step).round())
+        offsets = materialize((factors * (zeros + 8)).round())
+        return _int4_values(matrix, rows, factors.int().short(), offsets.int().short()), step
+    if isinstance(matrix, IntegerMatrix):
+        codes, scales = matrix.words[rows], materialize(matrix.scales[rows].float())
+        if matrix.groups == 1:
+            return materialize(codes.short()), scales
+        step = step_for(length(scales) * (128 * math.sqrt(matrix.group_size)))  # as if every code were -128
+        return to_int16(codes.unflatten(1, (matrix.groups, -1)), (step / scales)[..., None]).flatten(1), step
+    values = F.pad(matrix.dense(rows), (0, matrix.columns % 2))
+    step = step_for(length(values))
+    return to_int16_pairs(values, step), step
+
+
+def _tiles(stored: Tensor, rows: slice) -> Tensor:
+    return stored[rows.start // LANES : rows.stop // LANES]
+
+
+def _int4_groups(matrix: InterleavedMatrix, rows: slice) -> tuple[Tensor, Tensor]:
+    """Scales and zeros, `[tiles, groups, lanes]`."""
+    scales = _tiles(matrix.scales, rows).float()
+    return scales, torch.zeros_like(scales) if matrix.zeros is None else _tiles(matrix.zeros, rows).float()
+
+
+def _int4_values(matrix: InterleavedMatrix, rows: slice, factors: Tensor, offsets: Tensor) -> Tensor:
+    """`field * factor - offset`. Words are put in row order first, while they are small."""
+    block = matrix.packing.block
+    words = materialize(_tiles(matrix.words, rows).mT ^ SIGN_BIT)
+    words = words.view(-1, matrix.groups, matrix.group_size // block, 1, block // 4)
+    factors, offsets = (materialize(each.mT).view(-1, matrix.groups, 1, 1, 1) for each in (factors, offsets))
+    return torch.cat([(words >> 4 * plane & 15) * factors - offsets for plane in range(4)], dim=3).flatten(1)
