@@ -63,11 +63,12 @@ class Block(nn.Module):
         scale = config.attention_scale or config.head_dim**-0.5
         rule = AttentionRule(rotations, scale, config.attention_softcap, self.variant)
         attended = self.kernels.attend(self._norm_heads(qkv), rule, placement, cache)
-        hidden = self._add(hidden, attended, self.out, self.out_bias, self.out_norm)
-        gate = Fusion(self.mlp_norm, config.norm_eps, self.gate_up_bias, gated=config.activation)
-        return self._add(
-            hidden, project(hidden, self.gate_up, gate), self.down, self.down_bias, self.down_norm
+        hidden = self._add(
+            hidden, attended, self.out, Fusion(bias=self.out_bias, upcoming=self.gate_up), self.out_norm
         )
+        gate = Fusion(self.mlp_norm, config.norm_eps, self.gate_up_bias, gated=config.activation)
+        gated = project(hidden, self.gate_up, gate)
+        return self._add(hidden, gated, self.down, Fusion(bias=self.down_bias), self.down_norm)
 
     def _norm_heads(self, qkv: Tensor) -> Tensor:
         if self.query_norm is None or self.key_norm is None:
@@ -79,15 +80,12 @@ class Block(nn.Module):
         is_value = head >= self.config.heads + self.config.kv_heads
         return torch.where(is_value, heads, rms_norm(heads, gain, self.config.norm_eps)).flatten(1)
 
-    def _add(
-        self, hidden: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Tensor | None
-    ) -> Tensor:
-        add = Fusion(scale=self.config.residual_scale, residual=hidden)
+    def _add(self, hidden: Tensor, x: Tensor, matrix: Matrix, fusion: Fusion, norm: Tensor | None) -> Tensor:
+        """Add a product to the residual stream, in the product's own kernel unless a norm comes between."""
+        scale = self.config.residual_scale
         if norm is None:
-            return self.kernels.project(x, matrix, replace(add, bias=bias))
-        return add.after(
-            rms_norm(self.kernels.project(x, matrix, Fusion(bias=bias)), norm, self.config.norm_eps)
-        )
+            return self.kernels.project(x, matrix, replace(fusion, scale=scale, residual=hidden))
+        return hidden + scale * rms_norm(self.kernels.project(x, matrix, fusion), norm, self.config.norm_eps)
 
 
 class Decoder(nn.Module):

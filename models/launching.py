@@ -20,6 +20,11 @@ def can_chain(tensor: Tensor) -> bool:
     return not torch.compiler.is_dynamo_compiling() and chained_kernel_prefix(tensor.device) is not None
 
 
+def register_limit(count: int) -> dict[str, int]:
+    """Tracers drop Triton's option, so the exporter takes the limit from the kernel's REGISTERS argument."""
+    return {"REGISTERS": count} | ({} if torch.compiler.is_compiling() else {"maxnreg": count})
+
+
 def pipeline_stages(tensor: Tensor) -> int:
     """How many tiles of 32 KiB a kernel may keep in shared memory, beside its other needs."""
     roomy = (
@@ -44,13 +49,14 @@ def await_predecessor(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, sizes: tl.tensor, CHAINED: tl.constexpr) -> None:
-    """Ask for that many bytes, a multiple of 16 or none, to be brought into the L2 cache."""
+def prefetch(start: tl.tensor, size: tl.tensor, CHAINED: tl.constexpr) -> None:
+    """One thread asks for that many bytes, a multiple of 16, to be brought into the L2 cache."""
     if CHAINED:
         tl.inline_asm_elementwise(
-            "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
+            "{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; "
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
             "=r,l,r",
-            [pointers, sizes],
+            [start, tl.full([], size, tl.int32)],
             tl.int32,
             False,
             1,

@@ -16,6 +16,8 @@ from torchchat.runner.backends.drawing import Read
 Step = Callable[[Tensor, Tensor], Tensor]  # tokens and positions, int32 [1, 1], to logits
 Sample = Callable[[Tensor, SamplerState], object]
 
+_SHARED_MEMORY_PERCENT = 28
+
 
 class GraphDrawer:
     lookahead = 2  # the GPU has work queued while the host handles a token
@@ -110,8 +112,13 @@ def _chain(handle: int, prefix: bytes) -> None:
     programmatic = driver.CUgraphEdgeData()
     programmatic.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     programmatic.type = int(driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    # Kernels overlap on a multiprocessor only if they agree on how much of its cache is shared memory.
+    carve_out = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    share = driver.CUkernelNodeAttrValue()
+    share.sharedMemCarveout = _SHARED_MEMORY_PERCENT
     sources, targets, *_ = call(get_edges, graph, call(get_edges, graph, 0)[-1])
     for source, target in zip(sources, targets, strict=True):
         if kernel_name(source) is not None and (kernel_name(target) or b"").startswith(prefix):
             call(remove, graph, [source], [target], [driver.CUgraphEdgeData()], 1)
             call(add, graph, [source], [target], [programmatic], 1)
+            call(driver.cuGraphKernelNodeSetAttribute, target, carve_out, share)

@@ -1,3 +1,9 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -83,3 +89,15 @@ def test_gelu_and_a_scale():
     dtype = HALF_DTYPES[-1]
     fusion = Fusion(gated="gelu_tanh", scale=0.22, residual=random(1, ROWS // 2, dtype=dtype) / 10)
     assert_as_accurate_as_the_twin(random(1, 512, dtype=dtype), stored(ROWS, 512, None, dtype), fusion)
+
+
+@pytest.mark.parametrize(("generation", "shared_bytes"), [(80, 163 << 10), (89, 99 << 10), (90, 227 << 10)])
+def test_every_kernel_compiles_and_only_hopper_chains(generation, shared_bytes, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.quantize.compile_kernels", str(generation)]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
+    kernels = [json.loads(line) for line in output.splitlines()]
+    assert len({kernel["name"] for kernel in kernels}) == 10
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= shared_bytes
+        assert kernel["chains"] == (generation == 90 and kernel["name"].startswith("chained_"))

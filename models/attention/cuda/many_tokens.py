@@ -16,6 +16,7 @@ from torchchat.models.attention.cuda.tiles import (
     load_rotated,
     shared_arguments,
     store_heads,
+    tile_length,
 )
 from torchchat.models.attention.rule import AttentionRule
 from torchchat.models.launching import launchable, pipeline_stages
@@ -28,8 +29,7 @@ def attend_many(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: L
     arguments = shared_arguments(qkv, rule, placement, cache) | {"tokens": tokens}
     grid = (arguments["KV_HEADS"], sequences, triton.cdiv(tokens, _STORED_AT_ONCE))
     launchable(store_in_cache)[grid](**arguments, QUERIES=_STORED_AT_ONCE)
-    # Wide heads take smaller tiles, to fit in shared memory.
-    tile = max(16, min(64, 64 * 256 // (arguments["WIDTH"] * qkv.dtype.itemsize)))
+    tile = tile_length(qkv, arguments["WIDTH"])
     queries = 32 if qkv.dtype == torch.float32 else 64
     output = qkv.new_empty(qkv.shape[0], arguments["HEADS"] * arguments["HEAD_DIM"])
     launchable(flash_attention)[arguments["HEADS"], sequences, triton.cdiv(tokens, queries)](

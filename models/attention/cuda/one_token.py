@@ -16,11 +16,13 @@ from torchchat.models.attention.cuda.tiles import (
     load_rotated,
     shared_arguments,
     store_heads,
+    tile_length,
 )
 from torchchat.models.attention.rule import AttentionRule
 from torchchat.models.launching import await_predecessor, can_chain, launchable, release_successor
 
-TUNE = dict(tile=64, programs=256, warps=8, merge_warps=2)
+_PROGRAMS = 256  # about two for each multiprocessor
+_MOST_SPLITS = 32
 
 
 def attend_one(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache) -> Tensor:
@@ -31,8 +33,8 @@ def attend_one(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: La
         arguments["KV_HEADS"],
         arguments["WIDTH"],
     )
-    tile = max(16, min(TUNE["tile"], TUNE["tile"] * 256 // (width * qkv.dtype.itemsize)))
-    splits = min(TUNE["programs"] // (sequences * kv_heads), triton.cdiv(arguments["CONTEXT"], tile), 32)
+    tile = tile_length(qkv, width)
+    splits = min(_PROGRAMS // (sequences * kv_heads), triton.cdiv(arguments["CONTEXT"], tile), _MOST_SPLITS)
     splits = triton.next_power_of_2(max(1, splits))
     arguments |= {
         "mixes": qkv.new_empty(sequences * heads * splits, width, dtype=torch.float32),
@@ -43,11 +45,11 @@ def attend_one(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: La
     }
     group = max(16, triton.next_power_of_2(heads // kv_heads))
     launchable(chained_attend_to_cache)[kv_heads, sequences, splits](
-        **arguments, GROUP=group, num_warps=TUNE["warps"], num_stages=1
+        **arguments, GROUP=group, num_warps=4, num_stages=1
     )
     output = qkv.new_empty(sequences, heads * arguments["HEAD_DIM"])
     launchable(chained_merge_attention)[heads, sequences, 1](
-        **arguments, output=output, num_warps=TUNE["merge_warps"] * max(1, width // 128)
+        **arguments, output=output, num_warps=max(2, width // 64)
     )
     return output
 

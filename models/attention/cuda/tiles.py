@@ -38,6 +38,11 @@ def shared_arguments(
     )
 
 
+def tile_length(qkv: Tensor, width: int) -> int:
+    """Positions in a tile. Its keys take at most 16 KiB, to fit in registers or shared memory."""
+    return max(16, min(64, 16384 // (width * qkv.dtype.itemsize)))
+
+
 @triton.jit
 def layer_rule(
     rotations: tl.tensor,

@@ -1,0 +1,35 @@
+"""How the one-token product is cut into programs. The rules were fitted on an H100."""
+
+from typing import NamedTuple
+
+# Up to here, programs of 8 rows all run at once, 4 on each multiprocessor, and none waits for a free one.
+_ONE_WAVE_ROWS = 8 * 4 * 132
+
+
+class Tiling(NamedTuple):
+    rows: int  # of one program
+    warps: int  # each takes 512 bytes of a row in a step
+    depth: int  # tiles, of 4 rows and one step, that are in flight
+    registers: int  # for each thread. Fewer let more programs wait with their weights loaded
+
+
+def choose_tiling(rows: int, row_bytes: int, bits: int) -> Tiling:
+    one_wave = rows <= _ONE_WAVE_ROWS
+    if row_bytes <= 2048:
+        warps = 4 if row_bytes > 1024 else 2
+        return Tiling(8, warps, 2, 96) if one_wave else Tiling(16, warps, 3 if rows <= 8192 else 4, 128)
+    if row_bytes <= 4096:
+        return Tiling(8, 4, 4, 128)
+    # Long rows and few of them: a deep queue in each program makes up for few programs.
+    if one_wave and bits == 4 and row_bytes <= 10240:
+        return Tiling(8, 2, 6, 255)
+    if one_wave and bits == 8 and row_bytes <= 16384:
+        return Tiling(8, 4, 8, 255)
+    if row_bytes <= 8192:
+        return Tiling(8, 4, 4, 128 if one_wave else 255)
+    return Tiling(4, 8, 4, 255)
+
+
+def prefetched_bytes(matrix_bytes: int, bits: int) -> int:
+    """How much of an upcoming matrix to ask for early. 16-bit products keep the memory busy without it."""
+    return 0 if bits == 16 else min((24 << 20) // bits, matrix_bytes // 4)

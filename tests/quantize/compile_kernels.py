@@ -1,0 +1,46 @@
+"""Compiles every Triton kernel for the GPU generation in argv, with no GPU, and prints what each needs."""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from torchchat.exporter.programs import traceable
+from torchchat.models import launching
+from torchchat.models.sources.source import open_model
+from torchchat.quantize.plan import make_plan
+from torchchat.quantize.recipe import parse_recipe, resolve_settings
+
+GENERATION = int(sys.argv[1])
+
+
+def compile_instead_of_running(kernel, *args, grid, warmup, **kwargs):
+    options = {name: kwargs.pop(name) for name in list(kwargs) if name not in kernel.arg_names}
+    arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    constants = {param.name: arguments[param.name] for param in kernel.params if param.is_constexpr}
+    signature = {
+        name: "constexpr" if name in constants else mangle_type(arguments[name]) for name in kernel.arg_names
+    }
+    aligned = {
+        (index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if "*" in kind
+    }
+    binary = triton.compile(
+        ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", GENERATION, 32), options
+    )
+    chains = "griddepcontrol" in binary.asm["ptx"]
+    print(json.dumps({"name": kernel.__name__, "shared_bytes": binary.metadata.shared, "chains": chains}))
+
+
+JITFunction.run = compile_instead_of_running
+launching.chained_kernel_prefix = lambda device: "chained_" if GENERATION >= 90 else None
+recipe, _ = resolve_settings(parse_recipe('{"linear:int4": {}}'), "bf16", "cuda")
+config = replace(open_model("llama3", random_weights=True).config, layers=1)
+decoder = make_plan(config, recipe, torch.device("cuda"), None).decoder(tuned=True)
+for shape in ("block", 1), ("block", 128), ("block", 2048), ("sample", 1):
+    program = traceable(decoder, "cuda", *shape)
+    program.module(*program.inputs.values())
