@@ -69,3 +69,17 @@ def settle(values: tl.tensor, CHAINED: tl.constexpr) -> tl.tensor:
     if CHAINED:
         values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.float32, False, 1)
     return values
+
+
+@triton.jit
+def issue_loads(CHAINED: tl.constexpr) -> None:
+    """A branch that is never taken. The assembler keeps loads above it and arithmetic below, and spills less."""
+    if CHAINED:
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; mov.u32 $0, %nctaid.x; setp.eq.u32 p, $0, 0; @p trap;}",
+            "=r",
+            [],
+            tl.int32,
+            False,
+            1,
+        )

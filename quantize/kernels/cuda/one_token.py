@@ -8,6 +8,7 @@ from torch import Tensor
 from torchchat.models.launching import (
     await_predecessor,
     can_chain,
+    issue_loads,
     launchable,
     prefetch,
     register_limit,
@@ -20,7 +21,8 @@ from torchchat.quantize.kernels.cuda.fragments import sum_buckets
 from torchchat.quantize.kernels.cuda.stored import stored_arguments
 from torchchat.quantize.kernels.cuda.tiles import (
     element_sums,
-    load_tile,
+    load_groups,
+    load_words,
     load_vector,
     matrix_row,
     multiply_tile,
@@ -126,23 +128,14 @@ def chained_vector_product(
 
     # The weights do not depend on the kernel before, so they load while it ends.
     release_successor(CHAINED)
-    tiles = ()
+    tiles, groups = (), ()
     for index in tl.static_range(min(DEPTH, STEPS * BANDS)):
-        tiles += (
-            load_tile(
-                words,
-                scales,
-                zeros,
-                index,
-                ROWS,
-                PADDED,
-                BITS,
-                GROUP,
-                ASYMMETRIC,
-                GATED,
-                OWN_ROWS,
-                WARPS,
-                PARTS,
+        tiles += (load_words(words, index, ROWS, PADDED, BITS, GATED, OWN_ROWS, WARPS, PARTS),)
+    issue_loads(CHAINED)
+    for index in tl.static_range(len(tiles)):
+        groups += (
+            load_groups(
+                scales, zeros, index, ROWS, PADDED, BITS, GATED, OWN_ROWS, WARPS, PARTS, GROUP, ASYMMETRIC
             ),
         )
     gains = ()
@@ -160,6 +153,7 @@ def chained_vector_product(
     if PREFETCH_BYTES > 0:
         start = upcoming.to(tl.pointer_type(tl.int8)) + PREFETCH_FROM + tl.program_id(0) * PREFETCH_BYTES
         prefetch(start, PREFETCH_BYTES, CHAINED)
+    issue_loads(CHAINED)
     squares = tl.zeros([WARPS, 8, 8], tl.float32)
     for index in tl.static_range(STEPS * PLANES if GAIN else 0):
         plane = vectors[index // PLANES][index % PLANES]
@@ -177,28 +171,30 @@ def chained_vector_product(
             planes += (plane * gains[step][index] if GAIN else plane,)
         elements = element_sums(planes, PARTS) * (1 / LIFT) if BITS < 16 else 0.0
         for index in tl.static_range(step * BANDS, (step + 1) * BANDS):
-            quarters, scale, zero = tiles[index]
-            sums = multiply_tile(quarters, planes, BITS, PARTS)
+            scale, zero = groups[index]
+            sums = multiply_tile(tiles[index], planes, BITS, PARTS)
             if BITS < 16:
                 offset = tl.cast(zero, tl.float32) + (1 << BITS - 1)
                 sums = (sums * FIELD_TO_CODE - offset * elements) * scale.to(tl.float32)
             totals += (settle(sums if step == 0 else sums + totals[index - BANDS], CHAINED),)
             if index + DEPTH < STEPS * BANDS:
                 tiles += (
-                    load_tile(
-                        words,
+                    load_words(words, index + DEPTH, ROWS, PADDED, BITS, GATED, OWN_ROWS, WARPS, PARTS),
+                )
+                groups += (
+                    load_groups(
                         scales,
                         zeros,
                         index + DEPTH,
                         ROWS,
                         PADDED,
                         BITS,
-                        GROUP,
-                        ASYMMETRIC,
                         GATED,
                         OWN_ROWS,
                         WARPS,
                         PARTS,
+                        GROUP,
+                        ASYMMETRIC,
                     ),
                 )
 

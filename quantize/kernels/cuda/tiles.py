@@ -17,35 +17,52 @@ def matrix_row(own: tl.tensor, ROWS: tl.constexpr, OWN_ROWS: tl.constexpr, GATED
 
 
 @triton.jit
-def load_tile(
+def load_words(
     words: tl.tensor,
+    INDEX: tl.constexpr,
+    ROWS: tl.constexpr,
+    PADDED: tl.constexpr,
+    BITS: tl.constexpr,
+    GATED: tl.constexpr,
+    OWN_ROWS: tl.constexpr,
+    WARPS: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """A program's tiles are numbered down its rows, then along them."""
+    STEP: tl.constexpr = INDEX // (OWN_ROWS // 4)
+    THREADS: tl.constexpr = WARPS * 32
+    own, thread = tl.arange(0, 4 * THREADS) // THREADS, tl.arange(0, 4 * THREADS) % THREADS
+    row = matrix_row(INDEX * 4 % OWN_ROWS + own, ROWS, OWN_ROWS, GATED)
+    quarter = STEP * THREADS + (thread ^ own * PARTS % 4 * 8)
+    start = words + row.to(tl.int64) * (PADDED * BITS // 16)
+    return load_quarters(start, quarter, (STEP + 1) * THREADS, PADDED * BITS // 128, "evict_first")
+
+
+@triton.jit
+def load_groups(
     scales: tl.tensor,
     zeros: tl.tensor,
     INDEX: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
     BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ASYMMETRIC: tl.constexpr,
     GATED: tl.constexpr,
     OWN_ROWS: tl.constexpr,
     WARPS: tl.constexpr,
     PARTS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of 4 rows: their words, and the scale and zero of each thread's buckets."""
+    GROUP: tl.constexpr,
+    ASYMMETRIC: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scale and zero of each thread's buckets in that tile, `[PARTS, threads]`."""
     STEP: tl.constexpr = INDEX // (OWN_ROWS // 4)
-    FIRST: tl.constexpr = INDEX % (OWN_ROWS // 4) * 4
     THREADS: tl.constexpr = WARPS * 32
-    SHARING: tl.constexpr = 4 // PARTS
-    own, thread = tl.arange(0, 4 * THREADS) // THREADS, tl.arange(0, 4 * THREADS) % THREADS
-    start = words + matrix_row(FIRST + own, ROWS, OWN_ROWS, GATED).to(tl.int64) * (PADDED * BITS // 16)
-    quarter = STEP * THREADS + (thread ^ own % SHARING * PARTS * 8)
-    quarters = load_quarters(start, quarter, (STEP + 1) * THREADS, PADDED * BITS // 128, "evict_first")
     scale, zero = 1.0, 0.0
     if BITS < 16:
         thread = tl.arange(0, PARTS * THREADS)
         bucket = bucket_of(thread)
-        group = matrix_row(FIRST + thread // THREADS * SHARING + bucket // PARTS, ROWS, OWN_ROWS, GATED)
+        group = matrix_row(
+            INDEX * 4 % OWN_ROWS + (thread // THREADS * 4 + bucket) // PARTS, ROWS, OWN_ROWS, GATED
+        )
         if GROUP < PADDED:
             segment = STEP * WARPS * 8 + (thread % THREADS // 4 ^ bucket // PARTS * PARTS * 2)
             column = segment * (512 // BITS) + bucket % PARTS * GROUP
@@ -55,7 +72,7 @@ def load_tile(
         scale = tl.load(scales + group).reshape(PARTS, THREADS)
         if ASYMMETRIC:
             zero = tl.load(zeros + group).reshape(PARTS, THREADS)
-    return quarters, scale, zero
+    return scale, zero
 
 
 @triton.jit
