@@ -55,15 +55,15 @@ def _streamed(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, softcap: float | None
 ) -> Tensor:
     """Reads the cache where it lies, widening it in registers."""
-    count, _, head_dim = queries.shape
-    kv_heads = keys.shape[1]
-    grouped = materialize(queries).unflatten(1, (kv_heads, -1, 1)).permute(1, 2, 0, 3, 4)
-    keys, values = keys[0, :, None, None], values[0, :, None, None]
-    scores = soft_cap((grouped * keys).sum(-1), softcap)  # [kv_heads, group, count, length]
+    count, heads, head_dim = queries.shape
+    # With query heads outermost in every step, Inductor fuses the steps into one loop over them.
+    own = torch.arange(heads) // (heads // keys.shape[1])
+    keys, values = keys[0, own, None], values[0, own, None]
+    queries = materialize(queries.transpose(0, 1))[:, :, None]
+    scores = soft_cap((queries * keys).sum(-1), softcap)  # [heads, count, length]
     if not statically_known_true(count == 1):
         scores = scores.where(visible, -math.inf)
-    weights = materialize((scores - scores.amax(-1, keepdim=True)).exp())
+    weights = materialize(scores.softmax(-1))
     # Fused into one loop, the parts' sums take in a whole value at each step.
     parts = [(weights[..., None] * part).sum(-2) for part in values.chunk(math.gcd(head_dim, 4), dim=-1)]
-    attended = torch.cat(parts, dim=-1) / weights.sum(-1, keepdim=True)
-    return attended.permute(2, 0, 1, 3).flatten(1)
+    return torch.cat(parts, dim=-1).transpose(0, 1).flatten(1)

@@ -101,10 +101,15 @@ def _int4(x: Tensor, matrix: InterleavedMatrix, precise: bool) -> Tensor:
                 terms = terms + (band >> 4 * plane) * factors[token, :, plane]
             sums.append((terms.sum(2, dtype=torch.int16) - excess[token]).short().float())
 
-    grouped = (matrix.groups, -1)
-    totals = _join(sums, count).unflatten(2, grouped)  # [count, tiles, groups, runs, lanes]
-    if matrix.zeros is not None:
+    # Tiles stay outermost, so that each thread scales the sums that it made.
+    bands, grouped = len(sums) // count, (matrix.groups, -1)
+
+    def by_tile(stored: Tensor) -> Tensor:
+        return torch.unflatten(stored, 0, (bands, -1)).transpose(0, 1)[:, None, :, :, None].float()
+
+    totals = torch.stack(sums, dim=1).unflatten(1, (count, bands)).unflatten(3, grouped)
+    if matrix.zeros is not None:  # totals are [tiles, count, bands, groups, runs, lanes]
         run_sums = materialize(whole.sum(2, keepdim=True)).unflatten(1, grouped)
-        totals = totals - matrix.zeros[:, :, None].float() * run_sums[:, None]
-    scaled: Tensor = totals * step.unflatten(1, grouped)[:, None] * matrix.scales[:, :, None].float()
-    return scaled.sum((2, 3)).flatten(1)[:, : matrix.rows]
+        totals = totals - by_tile(matrix.zeros) * run_sums[:, None]
+    scaled = materialize((totals * step.unflatten(1, grouped)[:, None] * by_tile(matrix.scales)).sum((3, 4)))
+    return materialize(scaled.permute(1, 2, 0, 3)).flatten(1)[:, : matrix.rows]

@@ -1,0 +1,92 @@
+"""The peers' side of benchmarks/cpu.py, which runs this file with the Python that has each peer.
+
+    cpu_peers.py JOB JSON_OF_ITS_ARGUMENTS
+
+The peers are timed with no sampling and no text, which favours them.
+"""
+
+import ctypes
+import json
+import random
+import sys
+import time
+from collections.abc import Callable
+from statistics import median
+
+Read = Callable[[list[int], int], None]  # tokens, and the position of the first
+
+
+def rates(
+    read: Read, prompt_tokens: int, new_tokens: int, depths: list[int], repeats: int
+) -> dict[str, float]:
+    """Median tokens/s of prefill, and of decode at each depth, after one untimed run of each."""
+    tokens = random.Random(0).choices(range(1000), k=max(prompt_tokens, max(depths) + new_tokens))
+
+    def rate(calls: list[tuple[list[int], int]]) -> float:
+        seconds = []
+        for _ in range(1 + repeats):
+            started = time.perf_counter()
+            for call in calls:
+                read(*call)
+            seconds.append(time.perf_counter() - started)
+        return sum(len(part) for part, _ in calls) / median(seconds[1:])
+
+    results = {"prefill": rate([(tokens[:prompt_tokens], 0)])}
+    for depth in depths:
+        if depth:
+            read(tokens[:depth], 0)
+        results[f"decode {depth}"] = rate([([tokens[at]], at) for at in range(depth, depth + new_tokens)])
+    return results
+
+
+def llama_cpp(model: str, threads: int, context: int, **experiment: object) -> dict[str, float]:
+    """With llama.cpp's own defaults: repacked weights, flash attention, a float16 cache."""
+    import llama_cpp as llama
+
+    llama.llama_backend_init()
+    weights = llama.llama_model_load_from_file(model.encode(), llama.llama_model_default_params())
+    settings = llama.llama_context_default_params()
+    settings.n_ctx = settings.n_batch = context
+    settings.n_threads = settings.n_threads_batch = threads
+    state = llama.llama_init_from_model(weights, settings)
+
+    def read(tokens: list[int], start: int) -> None:
+        llama.llama_memory_seq_rm(llama.llama_get_memory(state), 0, start, -1)
+        ids = (llama.llama_token * len(tokens))(*tokens)
+        assert llama.llama_decode(state, llama.llama_batch_get_one(ids, len(tokens))) == 0
+        llama.llama_synchronize(state)
+
+    return rates(read, **experiment)
+
+
+def transformers(model: str, threads: int, dtype: str, **experiment: object) -> dict[str, float]:
+    import torch
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    torch.set_num_threads(threads)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+    cache = DynamicCache()
+
+    @torch.inference_mode()
+    def read(tokens: list[int], start: int) -> None:
+        nonlocal cache
+        if start == 0:
+            cache = DynamicCache()
+        elif cache.get_seq_length() > start:
+            cache.crop(start - cache.get_seq_length())
+        network(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=1)
+
+    return rates(read, **experiment)
+
+
+def quantize(source: str, target: str, form: str) -> None:
+    import llama_cpp as llama
+
+    settings = llama.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{form}")
+    assert llama.llama_model_quantize(source.encode(), target.encode(), ctypes.byref(settings)) == 0
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (llama_cpp, transformers, quantize)}
+    print(json.dumps(jobs[sys.argv[1]](**json.loads(sys.argv[2]))))
