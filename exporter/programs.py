@@ -145,7 +145,8 @@ class _Function(nn.Module):
         self.decoder = decoder
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
+        # The next program takes this as an input, and assumes that it is dense.
+        return self.function(*inputs).contiguous()
 
 
 def _borrowing(
