@@ -66,7 +66,9 @@ class Block(nn.Module):
         hidden = self._add(
             hidden, attended, self.out, Fusion(bias=self.out_bias, upcoming=self.gate_up), self.out_norm
         )
-        gate = Fusion(self.mlp_norm, config.norm_eps, self.gate_up_bias, gated=config.activation)
+        gate = Fusion(
+            self.mlp_norm, config.norm_eps, self.gate_up_bias, gated=config.activation, upcoming=self.down
+        )
         gated = project(hidden, self.gate_up, gate)
         return self._add(hidden, gated, self.down, Fusion(bias=self.down_bias), self.down_norm)
 

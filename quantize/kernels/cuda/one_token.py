@@ -40,12 +40,16 @@ def serves(x: Tensor, matrix: Matrix) -> bool:
 
 def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     stored = stored_arguments(matrix)
-    tiling = choose_tiling(matrix.rows, stored["PADDED"] * stored["BITS"] // 8, stored["BITS"])
+    tiling = choose_tiling(
+        matrix.rows, stored["PADDED"] * stored["BITS"] // 8, stored["BITS"], stored["GROUP"]
+    )
     programs = triton.cdiv(matrix.rows, tiling.rows)
     upcoming = stored_arguments(fusion.upcoming or matrix)
     upcoming_bytes = upcoming["ROWS"] * upcoming["PADDED"] * upcoming["BITS"] // 8
     share = (
-        prefetched_bytes(upcoming_bytes, upcoming["BITS"]) // programs // 128 * 128 if fusion.upcoming else 0
+        prefetched_bytes(upcoming_bytes, upcoming["BITS"], fusion.gated is None) // programs // 128 * 128
+        if fusion.upcoming
+        else 0
     )
     outputs = matrix.rows // 2 if fusion.gated else matrix.rows
     y = x.new_empty(1, outputs, dtype=torch.float32 if fusion.float32_output else x.dtype)
@@ -62,7 +66,7 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
         GELU=fusion.gated == "gelu_tanh",
         SCALE=fusion.scale,
         # The next kernel's first programs load their own rows early. These are rows of its later ones.
-        PREFETCH_FROM=int(upcoming_bytes * AT) // 128 * 128,
+        PREFETCH_FROM=upcoming_bytes * 7 // 10 // 128 * 128,
         PREFETCH_BYTES=share,
         OWN_ROWS=tiling.rows,
         WARPS=tiling.warps,
@@ -73,9 +77,6 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
         num_stages=1,
     )
     return y
-
-
-AT = 0.7
 
 
 @triton.jit
@@ -161,6 +162,7 @@ def chained_vector_product(
     # The norm's divisor is applied last, except that float16 needs it first to stay in range.
     early = _inverse_rms(squares, COLUMNS, EPS).to(DTYPE) if GAIN and FLOAT16 else tl.full([], LIFT, DTYPE)
 
+    issue_loads(CHAINED and GAIN)
     totals = ()
     for step in tl.static_range(STEPS):
         if not GAIN and step + 1 < STEPS:

@@ -105,7 +105,8 @@ def multiply_tile(
     """
     WARPS: tl.constexpr = planes[0].shape[0]
     PLANES: tl.constexpr = len(planes)
-    both_halves = 0x10001 * tl.num_programs(1)  # a constant would tempt LLVM to treat the halves apart
+    # With a constant mask of whole bytes, LLVM would take the halves apart. The factor is 1.
+    both_halves = 0x10001 * (tl.num_programs(1) if BITS == 8 else 1)
     sums = 0.0
     for part in tl.static_range(PARTS):
         products = tl.zeros([WARPS, 32, 8], tl.float32)

@@ -13,16 +13,19 @@ class Tiling(NamedTuple):
     registers: int  # for each thread. Fewer let more programs wait with their weights loaded
 
 
-def choose_tiling(rows: int, row_bytes: int, bits: int) -> Tiling:
+def choose_tiling(rows: int, row_bytes: int, bits: int, group_size: int) -> Tiling:
     one_wave = rows <= _ONE_WAVE_ROWS
+    many_scales = group_size * bits < 512  # several in a segment, which take registers
     if row_bytes <= 2048:
         warps = 4 if row_bytes > 1024 else 2
-        return Tiling(8, warps, 2, 96) if one_wave else Tiling(16, warps, 3 if rows <= 8192 else 4, 128)
+        if one_wave:
+            return Tiling(8, warps, 2, 128 if many_scales else 96)
+        return Tiling(16, warps, 3 if rows <= 8192 else 4, 168 if many_scales else 128)
     if row_bytes <= 4096:
-        return Tiling(8, 4, 4, 128)
+        return Tiling(8, 4, 4, 168 if many_scales else 128)
     # Long rows and few of them: a deep queue in each program makes up for few programs.
     if one_wave and bits == 4 and row_bytes <= 10240:
-        return Tiling(8, 2, 6, 255)
+        return Tiling(8, 2, 4 if many_scales else 6, 255)
     if one_wave and bits == 8 and row_bytes <= 16384:
         return Tiling(8, 4, 8, 255)
     if row_bytes <= 8192:
@@ -30,6 +33,7 @@ def choose_tiling(rows: int, row_bytes: int, bits: int) -> Tiling:
     return Tiling(4, 8, 4, 255)
 
 
-def prefetched_bytes(matrix_bytes: int, bits: int) -> int:
+def prefetched_bytes(matrix_bytes: int, bits: int, after_attention: bool) -> int:
     """How much of an upcoming matrix to ask for early. 16-bit products keep the memory busy without it."""
-    return 0 if bits == 16 else min((24 << 20) // bits, matrix_bytes // 4)
+    idle_bytes = (24 if after_attention else 8) << 20
+    return 0 if bits == 16 else min(idle_bytes // bits, matrix_bytes // 4)
