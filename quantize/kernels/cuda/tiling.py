@@ -25,7 +25,7 @@ def choose_tiling(rows: int, row_bytes: int, bits: int, group_size: int) -> Tili
         return Tiling(8, 4, 4, 168 if many_scales else 128)
     # Long rows and few of them: a deep queue in each program makes up for few programs.
     if one_wave and bits == 4 and row_bytes <= 10240:
-        return Tiling(8, 2, 4 if many_scales else 6, 255)
+        return Tiling(8, 2, 4 if many_scales else 5, 255)
     if one_wave and bits == 8 and row_bytes <= 16384:
         return Tiling(8, 4, 8, 255)
     if row_bytes <= 8192:
@@ -35,5 +35,5 @@ def choose_tiling(rows: int, row_bytes: int, bits: int, group_size: int) -> Tili
 
 def prefetched_bytes(matrix_bytes: int, bits: int, after_attention: bool) -> int:
     """How much of an upcoming matrix to ask for early. 16-bit products keep the memory busy without it."""
-    idle_bytes = (24 if after_attention else 8) << 20
+    idle_bytes = (24 if after_attention else 16) << 20
     return 0 if bits == 16 else min(idle_bytes // bits, matrix_bytes // 4)
