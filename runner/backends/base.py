@@ -11,6 +11,8 @@ from torchchat.models.errors import TorchchatError
 from torchchat.models.sampling.settings import Sampling
 from torchchat.runner.backends.drawing import Drawer, HostDrawer
 
+_SHORT_PROMPT = 8
+
 
 class Backend(ABC):
     """Runs tokens at explicit positions, so rewinding is passing a smaller one."""
@@ -56,6 +58,10 @@ class Backend(ABC):
 
     def warm_up(self, prompt_tokens: int) -> None:
         """Pay the one-time costs of a prompt of that length, and of decoding."""
+        # Each GPU kernel loads at its first launch. On a CPU, a short prompt takes the same paths.
+        self.read(
+            [0] * (prompt_tokens if self.device.type == "cuda" else min(prompt_tokens, _SHORT_PROMPT)), 0
+        )
         self.begin([0], Sampling(), (0, 0))
         self.drawer.advance(self.read)
         self.drawer.take()

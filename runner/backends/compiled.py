@@ -1,9 +1,12 @@
 """Runs a checkpoint through torch.compile, with the kernels that an export would hold."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from torchchat.exporter.aoti import cpu_backend
+from torchchat.exporter.aoti import any_length, cpu_backend
 from torchchat.models.attention.cache import Placement
 from torchchat.models.decoder import Block, Decoder
 from torchchat.models.resources import require_compiler
@@ -33,10 +36,8 @@ class CompiledBackend(EagerBackend):
         self._tuned.load_state_dict(self.decoder.state_dict(), assign=True)
         torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _VARIANTS)
         backend = cpu_backend if self.device.type == "cpu" else "inductor"
-        self._embed, self._block, self._logits = (
-            torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
-            for function in (Decoder.embed, Block.forward, Decoder.logits)
-        )
+        compiled: Any = partial(torch.compile, backend=backend, fullgraph=True, dynamic=False)
+        self._embed, self._block, self._logits = map(compiled, (Decoder.embed, Block.forward, Decoder.logits))
         if self.device.type == "cuda":
             from torchchat.models.sampling.cuda import draw
 
@@ -49,22 +50,13 @@ class CompiledBackend(EagerBackend):
         return super().forward(tokens, positions, want_logits)
 
     def _tuned_forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        _any_length(tokens, 1)
-        _any_length(positions, 1)
+        any_length(tokens, 1)
+        any_length(positions, 1)
         hidden = self._embed(self._tuned, tokens)
         for block, cache in zip(self._tuned.blocks, self.cache, strict=True):
-            _any_length(hidden, 0)
+            any_length(hidden, 0)
             hidden = self._block(
                 block, hidden, self._tuned.rotations, Placement(positions, self.slots), cache
             )
-        return self._logits(self._tuned, hidden[-1:].clone())
-
-    def warm_up(self, prompt_tokens: int) -> None:
-        if self._compile_prefill:
-            self.read([0] * min(prompt_tokens, self.chunk_size(prompt_tokens)), 0)
-        super().warm_up(prompt_tokens)
-
-
-def _any_length(tensor: Tensor, dimension: int) -> None:
-    if tensor.shape[dimension] > 1:
-        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+        logits: Tensor = self._logits(self._tuned, hidden[-1:].clone())
+        return logits

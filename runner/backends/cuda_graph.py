@@ -95,7 +95,7 @@ def _chain(handle: int, prefix: bytes) -> None:
         status, *results = function(*arguments)
         if status != driver.CUresult.CUDA_SUCCESS:
             raise RuntimeError(f"{function.__name__} failed: {status!r}")
-        return results
+        return list(results)
 
     def kernel_name(node: Any) -> bytes | None:
         if call(driver.cuGraphNodeGetType, node)[0] != driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:

@@ -109,11 +109,6 @@ class DsoBackend(Backend):
         )
         return self._layers.programs["head", 1](hidden[count - 1 : count].clone()) if want_logits else None
 
-    def warm_up(self, prompt_tokens: int) -> None:
-        if self.device.type == "cuda":  # kernels load at their first launch
-            self.read([0] * prompt_tokens, 0)
-        super().warm_up(prompt_tokens)
-
 
 @cache
 def _cheapest(sizes: tuple[int, ...], count: int) -> tuple[int, int]:
