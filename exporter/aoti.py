@@ -249,6 +249,12 @@ def cpu_backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         return torch._inductor.compile(graph, inputs)
 
 
+def any_length(tensor: Tensor, dimension: int) -> None:
+    """For `torch.compile`: one variant serves all lengths above 1 of that dimension."""
+    if tensor.shape[dimension] > 1:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
 class _Subroutine:
     """Lowered once, and written as a C++ lambda where it is first called.
 

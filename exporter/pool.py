@@ -53,11 +53,11 @@ def _check_toolchain(device: torch.device) -> None:
         if CUDA_HOME is None:
             raise TorchchatError(
                 "A CUDA export needs the CUDA toolkit's headers, and none were found. "
-                f"Install the CUDA {torch.version.cuda} toolkit, or name its folder in the CUDA_HOME variable."
+                f"Install the CUDA {torch.version.cuda} toolkit, or name its folder in CUDA_HOME."
             )
         if torch.cuda.get_device_capability(device) < (8, 0):
             raise TorchchatError(
-                f"The CUDA kernels need an Ampere GPU or a later one, not a {torch.cuda.get_device_name(device)}. "
+                f"The kernels need an Ampere GPU or a later one, not a {torch.cuda.get_device_name(device)}. "
                 "Export with --device cpu, or generate without exporting."
             )
     require_room(_WORKER_MEMORY, available_memory(), "memory to compile", "Close other programs.")

@@ -56,9 +56,7 @@ def list_programs(plan: Plan, dynamic_shapes: bool) -> tuple[Program, ...]:
     shapes += [("embed", chunks[0]), ("head", 1)]
     # On a CPU, the stock program decodes with one call. On CUDA a graph hides the calls.
     if plan.device_type == "cuda":
-        shapes += [("block", 1), ("embed", 1)]
-    if plan.device_type == "cuda":
-        shapes.append(("sample", 1))
+        shapes += [("block", 1), ("embed", 1), ("sample", 1)]
     decoder = plan.decoder(tuned=False)
     views = [(shape, traceable(decoder, plan.device_type, *shape)) for shape in shapes]
     return tuple(Program(*shape, tuple(view.inputs), view.outputs) for shape, view in views)

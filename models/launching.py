@@ -27,11 +27,10 @@ def register_limit(count: int) -> dict[str, int]:
 
 def pipeline_stages(tensor: Tensor) -> int:
     """How many tiles of 32 KiB a kernel may keep in shared memory, beside its other needs."""
-    roomy = (
-        tensor.is_cuda
-        and torch.cuda.get_device_properties(tensor.device).shared_memory_per_block_optin > 150_000
-    )
-    return 3 if roomy else 2
+    if not tensor.is_cuda:
+        return 2
+    properties: Any = torch.cuda.get_device_properties(tensor.device)
+    return 3 if properties.shared_memory_per_block_optin > 150_000 else 2
 
 
 @triton.jit
@@ -73,7 +72,7 @@ def settle(values: tl.tensor, CHAINED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def issue_loads(CHAINED: tl.constexpr) -> None:
-    """A branch that is never taken. The assembler keeps loads above it and arithmetic below, and spills less."""
+    """A branch, never taken. The assembler keeps loads above it and arithmetic below, and spills less."""
     if CHAINED:
         tl.inline_asm_elementwise(
             "{.reg .pred p; mov.u32 $0, %nctaid.x; setp.eq.u32 p, $0, 0; @p trap;}",

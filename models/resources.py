@@ -45,7 +45,8 @@ def format_bytes(count: float) -> str:
 def require_room(needed: int, free: int, what: str, remedy: str) -> None:
     if needed > free:
         raise TorchchatError(
-            f"Too little {what}: {format_bytes(needed)} are needed and {format_bytes(free)} are free. {remedy}"
+            f"Too little {what}: {format_bytes(needed)} are needed and {format_bytes(free)} are free. "
+            + remedy
         )
 
 

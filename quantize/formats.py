@@ -47,7 +47,7 @@ class IntegerMatrix(Matrix):
         steps = codes.unflatten(1, (self.groups, self.group_size)).float()
         if self.zeros is not None:
             steps = steps - self._select(self.zeros, rows)[..., None]
-        return (steps * self._select(self.scales, rows)[..., None]).flatten(1)[:, : self.columns]
+        return torch.flatten(steps * self._select(self.scales, rows)[..., None], 1)[:, : self.columns]
 
     def operand(self, x: Tensor) -> Tensor:
         if not self.int8_activations:

@@ -28,14 +28,14 @@ class Packing:
             return codes.to(self.word)
         fields = codes.unflatten(1, (-1, self.planes, self.block // self.planes)).to(self.word)
         fields = (fields + (1 << self.bits - 1)) << self._shifts(codes.device)
-        return fields.sum(2, dtype=self.word).flatten(1)
+        return torch.sum(fields, 2, dtype=self.word).flatten(1)
 
     def unpack(self, words: Tensor) -> Tensor:
         if self.planes == 1:
             return words
         blocks = words.unflatten(1, (-1, 1, self.block // self.planes))
         fields = (blocks >> self._shifts(words.device)) & (1 << self.bits) - 1
-        return (fields - (1 << self.bits - 1)).flatten(1)
+        return torch.flatten(fields - (1 << self.bits - 1), 1)
 
     def _shifts(self, device: torch.device) -> Tensor:
         return torch.arange(self.planes, dtype=self.word, device=device)[:, None] * self.bits

@@ -73,8 +73,8 @@ class Engine:
             )
         if len(request.prompt) >= context_length:
             raise TorchchatError(
-                f"The prompt has {len(request.prompt)} tokens, and the context holds {context_length}, the answer "
-                "included. Shorten the prompt, or export or load the model with a larger --max-seq-length."
+                f"The prompt has {len(request.prompt)} tokens, and the context holds {context_length}, "
+                "answer included. Shorten it, or export or load the model with a larger --max-seq-length."
             )
         if request.max_new_tokens < 1:
             raise TorchchatError(f"--max-new-tokens is {request.max_new_tokens}, but must be at least 1.")
@@ -137,7 +137,7 @@ class Engine:
             with self._lock:
                 if self._owner is not ticket:
                     raise TorchchatError(
-                        "A newer generation has taken over this model's cache. Finish one before starting the next."
+                        "A newer generation has taken this model's cache. Finish one before the next."
                     )
                 while started < min(limit, taken + 1 + drawer.lookahead):
                     drawer.advance(backend.read)

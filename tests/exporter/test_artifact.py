@@ -33,7 +33,7 @@ import json, sys, torch, torch._export
 path, device, pieces = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 model = torch._export.aot_load(path, device)
 tensor = lambda values: torch.tensor(values, dtype=torch.int32, device=device)
-logits = [model(tensor([tokens]), tensor(list(range(start, start + len(tokens))))).cpu() for start, tokens in pieces]
+logits = [model(tensor([ids]), tensor(range(start, start + len(ids)))).cpu() for start, ids in pieces]
 assert not any(name.startswith("torchchat") for name in sys.modules)
 torch.save(logits, "logits.pt")
 """

@@ -1,4 +1,4 @@
-"""One new token in each sequence. The cache is dealt out to many programs, and a second kernel merges them."""
+"""One new token in each sequence. The cache is dealt out to many programs; a second kernel merges them."""
 
 import torch
 import triton

@@ -17,7 +17,7 @@ import triton.language as tl
 def load_quarters(
     start: tl.tensor, quarter: tl.tensor, END: tl.constexpr, COUNT: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tensor:
-    """16 bytes for each index in `quarter`, as int32 `[indexes, 4]`. Indexes are below END; past COUNT is zero."""
+    """16 bytes for each index, as int32 `[indexes, 4]`. All indexes are below END; past COUNT is zero."""
     pointers = (start.to(tl.pointer_type(tl.int32)) + quarter * 4)[:, None] + tl.arange(0, 4)[None, :]
     if END <= COUNT:
         quarters = tl.load(pointers, eviction_policy=POLICY)

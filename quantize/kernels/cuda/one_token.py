@@ -22,8 +22,8 @@ from torchchat.quantize.kernels.cuda.stored import stored_arguments
 from torchchat.quantize.kernels.cuda.tiles import (
     element_sums,
     load_groups,
-    load_words,
     load_vector,
+    load_words,
     matrix_row,
     multiply_tile,
 )
