@@ -9,11 +9,12 @@ It needs transformers, 80 GB of GPU memory and 55 GB of disk. All weights are ra
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -67,29 +68,38 @@ def cli(*words: object) -> str:
     return subprocess.check_output([*CLI, *map(str, words)], text=True)
 
 
+def bench(artifact: Path, flags: list[str]) -> dict[str, Any]:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    report: dict[str, Any] = json.loads(cli("bench", "--dso-path", artifact, *flags))
+    report["peak_memory_bytes"] -= total - free  # the driver's count includes this script
+    return report
+
+
 def seconds(action: Callable[[], object]) -> float:
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
 
 
-def measure_checkpoint(folder: Path) -> dict[str, Any]:
-    """The ordinary path, from a folder that transformers saved."""
-    checkpoint, artifact = folder / "llama3", folder / "model.so"
-    tokens, exact, rounded = gpu_peer.save_llama3(checkpoint)
-    torch.cuda.empty_cache()
+def measure_checkpoint(
+    checkpoint: Path, tokens: list[int], exact: torch.Tensor, rounded: torch.Tensor
+) -> dict[str, Any]:
+    """The ordinary path, from a folder that transformers saved, beside transformers' logits."""
+    artifact = checkpoint / "model.so"
     os.sync()
     exports = []
     for _ in range(2):  # with nothing cached, then with the compiled code cached
         artifact.unlink(missing_ok=True)
         exports.append(seconds(lambda: cli("export", checkpoint, "--output-dso-path", artifact)))
     launches = [seconds_to_first_token(artifact) for _ in range(3)]
-    report = json.loads(cli("bench", "--dso-path", artifact, *BENCH_DEEP))
+    report = bench(artifact, BENCH_DEEP)
     backend = api.load(artifact).engine.backend
     first = len(tokens) - len(exact) + 1  # a prompt, then single tokens
     ours = [backend.read(tokens[:first], 0)]
     ours += [backend.read([tokens[position]], position) for position in range(first, len(tokens))]
     errors = [float((logits - exact).norm() / exact.norm()) for logits in (torch.cat(ours), rounded)]
+    shutil.rmtree(checkpoint)
     return report | {"export_s": exports, "launch_s": median(launches), "logit_errors": errors}
 
 
@@ -102,9 +112,9 @@ def seconds_to_first_token(artifact: Path) -> float:
         return time.perf_counter() - started
 
 
-def precompile(name: str, core: int) -> None:
-    """Fills the compile cache on one core, so that all rows compile side by side."""
-    os.sched_setaffinity(0, {core})
+def precompile(name: str, cores: list[int]) -> None:
+    """Fills the compile cache on cores of its own, so that all rows compile side by side."""
+    os.sched_setaffinity(0, cores)
     alias, recipe, dynamic = ROWS[name]
     settings, _ = resolve_settings(parse_recipe(recipe), None, "cuda")
     plan = make_plan(open_model(alias, random_weights=True).config, settings, DEVICE, None)
@@ -114,16 +124,35 @@ def precompile(name: str, core: int) -> None:
 def measure_row(name: str, artifact: Path) -> dict[str, Any]:
     alias, recipe, dynamic = ROWS[name]
     torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
     api.export(alias, artifact, device="cuda", quantize=recipe, dynamic_shapes=dynamic, random_weights=True)
-    export_bytes = torch.cuda.max_memory_allocated()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    report = json.loads(
-        cli("bench", "--dso-path", artifact, *(BENCH_DEEP if name in ("int8", "int4") else BENCH))
-    )
+    export_bytes = torch.cuda.max_memory_allocated() - held
+    report = bench(artifact, BENCH_DEEP if name in ("int8", "int4") else BENCH)
     artifact.unlink()
-    report["peak_memory_bytes"] -= total - free  # the driver's count includes this script
-    return dict(report, export_gpu_bytes=export_bytes)
+    return report | {"export_gpu_bytes": export_bytes}
+
+
+def measure(wanted: list[str], folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """All that needs no quiet machine is done first, side by side."""
+    rows, cores = [name for name in wanted if name in ROWS], sorted(os.sched_getaffinity(0))
+    os.environ["TORCHCHAT_CACHE"] = str(folder / "cache")
+    with ThreadPoolExecutor(len(cores)) as pool:
+        shares = [cores[index % len(cores) :: len(rows)] for index in range(len(rows))]
+        jobs = [pool.submit(precompile, *job) for job in zip(reversed(rows), shares, strict=True)]
+        logits = gpu_peer.save_llama3(folder / "llama3") if "bf16" in wanted else None
+        torch.cuda.empty_cache()
+        peer = gpu_peer.CompiledPeer() if "transformers" in wanted else None
+    for job in jobs:
+        job.result()
+    if peer:
+        yield "transformers", peer.measure()
+        del peer
+    if logits:
+        os.environ["TORCHCHAT_CACHE"] = str(folder / "empty-cache")
+        yield "bf16", measure_checkpoint(folder / "llama3", *logits)
+        os.environ["TORCHCHAT_CACHE"] = str(folder / "cache")
+    for name in rows:
+        yield name, measure_row(name, folder / "model.so")
 
 
 def main() -> None:
@@ -136,31 +165,14 @@ def main() -> None:
     args = parser.parse_args()
     results = json.loads(args.results.read_bytes()) if args.results.exists() else {}
     wanted = [name for name in args.only or ["bf16", "transformers", *ROWS] if name not in results]
-
-    def record(name: str, figures: dict[str, Any]) -> None:
-        results[name] = figures
-        args.results.write_text(json.dumps(results, indent=1))
-        print(f"Measured {name}", file=sys.stderr)
-
     if args.plot:
         gpu_report.plot(results, args.plot)
     elif wanted:
-        with tempfile.TemporaryDirectory() as cache:
-            os.environ["TORCHCHAT_CACHE"] = cache
-            if "bf16" in wanted:
-                with tempfile.TemporaryDirectory() as folder:
-                    record("bf16", measure_checkpoint(Path(folder)))
-            rows, cores = [name for name in wanted if name in ROWS], sorted(os.sched_getaffinity(0))
-            with ThreadPoolExecutor(len(cores)) as pool:
-                jobs = [pool.submit(precompile, name, cores[i % len(cores)]) for i, name in enumerate(rows)]
-                peer = gpu_peer.CompiledPeer() if "transformers" in wanted else None
-            for job in jobs:
-                job.result()
-            if peer:
-                record("transformers", peer.measure())
-                del peer
-            for name in rows:
-                record(name, measure_row(name, Path(cache) / "model.so"))
+        with tempfile.TemporaryDirectory() as folder:
+            for name, figures in measure(wanted, Path(folder)):
+                results[name] = figures
+                args.results.write_text(json.dumps(results, indent=1))
+                print(f"Measured {name}", file=sys.stderr)
     print(gpu_report.tables(results))
 
 
