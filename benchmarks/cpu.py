@@ -66,15 +66,23 @@ def gguf(args: argparse.Namespace, size: str, form: str) -> Path:
 
 def bench(args: argparse.Namespace, path: Path, depths: list[int]) -> tuple[dict[str, float], str]:
     """Rates under the peers' names, and the cells that only we have."""
-    flags = ["--threads", args.threads, "--repeats", args.repeats, "--max-new-tokens", args.new_tokens]
-    flags += ["--prompt-tokens", 1, _FEW_TOKENS, _PROMPT_TOKENS, "--depth", *depths]
-    report = json.loads(torchchat("bench", "--dso-path", path, *flags, "--json"))
-    one, few, prompt = report["prefill"]
-    rates = {"prefill": prompt["tokens_per_s"]}
+
+    def measure(*flags: object) -> Any:
+        shared = ["--dso-path", path, "--threads", args.threads, "--repeats", args.repeats, "--json"]
+        return json.loads(torchchat("bench", *shared, *flags))
+
+    # Apart, as the peers are timed: the first tokens after a long prompt are slower.
+    prompts = measure("--prompt-tokens", _PROMPT_TOKENS, "--max-new-tokens", 2)
+    report = measure(
+        "--prompt-tokens", 1, _FEW_TOKENS, "--max-new-tokens", args.new_tokens, "--depth", *depths
+    )
+    one, few = report["prefill"]
+    rates = {"prefill": prompts["prefill"][0]["tokens_per_s"]}
     rates |= {f"decode {row['depth']}": row["tokens_per_s"] for row in report["decode"]}
+    peak = max(prompts["peak_memory_bytes"], report["peak_memory_bytes"])
     held = report["weight_bytes"] + report["cache_bytes"]
     cost = few["time_to_first_token_s"] / one["time_to_first_token_s"]
-    return rates, f"{cost:.2f} | {report['peak_memory_bytes'] / 1e9:.2f} / {held / 1e9:.2f}"
+    return rates, f"{cost:.2f} | {peak / 1e9:.2f} / {held / 1e9:.2f}"
 
 
 def main() -> None:
@@ -84,6 +92,7 @@ def main() -> None:
     add("--llama-cpp", type=Path, required=True, help="its source, for the GGUF converter")
     add("--peer-python", default=sys.executable, help="a Python with llama-cpp-python, built on this host")
     add("--models", nargs="+", choices=_SIZES, default=list(_SIZES))
+    add("--formats", nargs="*", choices=_FORMATS, default=list(_FORMATS))
     add("--threads", type=int, default=2)
     add("--depth", type=int, default=2000, help="also decode after this many tokens; 0 for none")
     add("--new-tokens", type=int, default=32)
@@ -104,7 +113,8 @@ def main() -> None:
     columns += ["4 tokens / 1", "Peak / held, GB"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for size in args.models:
-        for name, (recipe, form) in _FORMATS.items():
+        for name in args.formats:
+            recipe, form = _FORMATS[name]
             path, model = artifact(args.folder, size, name, recipe), gguf(args, size, form)
             row(
                 size,

@@ -1,6 +1,6 @@
 """torch.export and AOTInductor. Every private torch API that building needs is used here.
 
-`prepare` changes torch for the whole process, so only a compile worker calls this module.
+`prepare` changes torch for the whole process, so only a compile worker calls it.
 """
 
 import math
@@ -189,50 +189,35 @@ def _cpu_loop_tuning() -> Iterator[None]:
 
 
 def _pool_small_buffers(plan_reuse: Any, wrapper: Any) -> None:
-    """Small buffers that only generated loops touch become offsets in one scratch tensor.
+    """Small buffers that only generated loops touch become offsets in one block of scratch memory.
 
-    As tensors of their own, making and freeing them takes a third of a small model's decode step.
+    As tensors of their own, making and freeing them takes a quarter of a small model's decode step.
     """
     plan_reuse(wrapper)
-    graphs = [V.graph, *(line.graph for line in wrapper.lines if isinstance(line, EnterSubgraphLine))]
-    tensors = {name for graph in graphs for name in graph.get_output_names()}  # those that must stay tensors
-    for operation in (operation for graph in graphs for operation in graph.operations):
-        if isinstance(operation, ir.ExternKernel):
-            operands: Any = (*operation.inputs, *operation.get_outputs())
-            tensors |= {*operation.get_read_names(), *(operand.get_name() for operand in operands)}
-    for line in reversed(wrapper.lines):
-        if isinstance(line, ReuseLine | ReinterpretLine) and line.reused_as.get_name() in tensors:
-            tensors.add(line.node.get_name())
-
+    tensors, shape_env = _needed_as_tensors(wrapper.lines), V.graph.sizevars.shape_env
     offsets: dict[str, Any] = {}
+
+    def argument(name: Any, kind: str) -> str:
+        if name in offsets:
+            return f"({kind})(scratch + {cexpr(offsets[name])})"
+        return f"({kind})({name}.data_ptr())" if "*" in kind else str(name)
+
     total, lines = 0, []
     for line in wrapper.lines:
-        name = (
-            line.node.get_name()
-            if isinstance(line, MemoryPlanningLine | FreeLine) and hasattr(line, "node")
-            else ""
-        )
+        about_buffer = isinstance(line, MemoryPlanningLine | FreeLine) and hasattr(line, "node")
+        name = line.node.get_name() if about_buffer else ""
         if isinstance(line, AllocateLine) and name not in tensors:
-            count = V.graph.sizevars.shape_env.bound_sympy(
-                V.graph.get_allocation_storage_size(line.node)
-            ).upper
+            count = shape_env.bound_sympy(V.graph.get_allocation_storage_size(line.node)).upper
             if (size := count * line.node.get_dtype().itemsize) <= _LARGEST_POOLED_BUFFER:
                 offsets[name], total = total, total + 64 * math.ceil(size / 64)
         elif isinstance(line, ReuseLine) and name in offsets:
             offsets[line.reused_as.get_name()] = offsets[name]
-        elif isinstance(line, ReinterpretLine) and name in offsets:
-            offsets[line.reused_as.get_name()] = (
-                offsets[name] + line.layout.view.get_layout().offset * line.layout.dtype.itemsize
-            )
+        elif isinstance(line, ReinterpretLine) and name in offsets:  # a part of a concatenation
+            part: Any = line.layout
+            start = part.view.get_layout().offset * part.dtype.itemsize
+            offsets[line.reused_as.get_name()] = offsets[name] + start
         elif isinstance(line, KernelCallLine):
-            arguments = [
-                f"({kind})(scratch + {cexpr(offsets[x])})"
-                if x in offsets
-                else f"({kind})({x}.data_ptr())"
-                if "*" in kind
-                else str(x)
-                for x, kind in zip(line.call_args, line.arg_types, strict=True)
-            ]
+            arguments = list(map(argument, line.call_args, line.arg_types))
             line = wrapper.wrap_kernel_call(line.kernel_name, arguments)
         if name not in offsets:
             lines.append(line)
@@ -241,6 +226,20 @@ def _pool_small_buffers(plan_reuse: Any, wrapper: Any) -> None:
         "char* scratch = pool.get() + -(uintptr_t)pool.get() % 64;",
         *lines,
     ]
+
+
+def _needed_as_tensors(lines: list[Any]) -> set[str]:
+    """Outputs, the operands of torch's own operators, and the buffers whose memory those take over."""
+    graphs = [V.graph, *(line.graph for line in lines if isinstance(line, EnterSubgraphLine))]
+    names = {name for graph in graphs for name in graph.get_output_names()}
+    for operation in (operation for graph in graphs for operation in graph.operations):
+        if isinstance(operation, ir.ExternKernel):
+            operands: Any = (*operation.inputs, *operation.get_outputs())
+            names |= {*operation.get_read_names(), *(operand.get_name() for operand in operands)}
+    for line in reversed(lines):
+        if isinstance(line, ReuseLine | ReinterpretLine) and line.reused_as.get_name() in names:
+            names.add(line.node.get_name())
+    return names
 
 
 def cpu_backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -285,9 +284,8 @@ class _Subroutine:
         if self._defined:
             return
         self._defined = True
-        wrapper.writeline(
-            f"auto {self.name} = [&]({', '.join(f'AtenTensorHandle {x}' for x in self._inputs)}) {{"
-        )
+        parameters = ", ".join(f"AtenTensorHandle {name}" for name in self._inputs)
+        wrapper.writeline(f"auto {self.name} = [&]({parameters}) {{")
         wrapper.writeline("RAIIAtenTensorHandle result;")
         openings = ["{"] if len(self._bodies) == 1 else [f"if ({self._tokens} > 1) {{", "else {"]
         for opening, body in zip(openings, self._bodies, strict=True):
@@ -317,9 +315,8 @@ def _lower_subroutines(modules: Mapping[str, nn.Module]) -> None:
             examples = [node.meta["val"] for node in nodes]
             lowered[name] = _Subroutine(name, modules[name], examples)
         inputs = [ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(x)) for x in inputs]
-        layout = ir.FixedLayout(
-            inputs[0].get_device(), inputs[0].get_dtype(), [inputs[0].get_size()[0], width]
-        )
+        hidden = inputs[0]
+        layout = ir.FixedLayout(hidden.get_device(), hidden.get_dtype(), [hidden.get_size()[0], width])
         call = _SubroutineCall(layout, inputs)
         call.subroutine = lowered[name]
         return ir.TensorBox.create(call)

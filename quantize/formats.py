@@ -44,7 +44,7 @@ class IntegerMatrix(Matrix):
 
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
         codes = self.packing.unpack(self._select(self.words, rows))
-        steps = codes.unflatten(1, (self.groups, self.group_size)).float()
+        steps: Tensor = codes.unflatten(1, (self.groups, self.group_size)).float()
         if self.zeros is not None:
             steps = steps - self._select(self.zeros, rows)[..., None]
         return torch.flatten(steps * self._select(self.scales, rows)[..., None], 1)[:, : self.columns]

@@ -36,9 +36,8 @@ def attend(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerC
     cache.keys.index_put_(where, _rotate(keys, angles).to(cache.keys.dtype))
     cache.values.index_put_(where, values.to(cache.values.dtype))
     queries = _rotate(queries, angles)
-    keys, values = (
-        stored.narrow(2, first, length)[slot] for stored in cache
-    )  # [1, kv_heads, length, head_dim]
+    # [1, kv_heads, length, head_dim]
+    keys, values = (stored.narrow(2, first, length)[slot] for stored in cache)
     visible = rule.visible(torch.arange(length) + first, positions)
     if few:
         return _streamed(queries * rule.scale, keys, values, visible, rule.softcap)
