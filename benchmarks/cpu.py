@@ -71,7 +71,7 @@ def bench(args: argparse.Namespace, path: Path, depths: list[int]) -> tuple[dict
         shared = ["--dso-path", path, "--threads", args.threads, "--repeats", args.repeats, "--json"]
         return json.loads(torchchat("bench", *shared, *flags))
 
-    # Apart, as the peers are timed: the first tokens after a long prompt are slower.
+    # Prefill and decode apart, as the peers are timed.
     prompts = measure("--prompt-tokens", _PROMPT_TOKENS, "--max-new-tokens", 2)
     report = measure(
         "--prompt-tokens", 1, _FEW_TOKENS, "--max-new-tokens", args.new_tokens, "--depth", *depths
