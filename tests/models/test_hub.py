@@ -249,6 +249,19 @@ def test_each_stories_model_is_fetched_and_removed_alone(hub, cli, tmp_path):
     assert cli("where", "stories15M") == f"{tmp_path}/.torchchat/model-cache/stories15M\n"
     cli("remove", "stories15M")
     assert listed(cli, "stories15M") == ["stories15m"] and listed(cli, "stories42M")[1] == "yes"
+    (own := tmp_path / ".torchchat/model-cache/stories42M/model.so").write_text("mine")
+    cli("remove", "stories42M")
+    assert list(own.parent.iterdir()) == [own]
+
+
+@pytest.mark.parametrize(
+    ("alias", "file"), [("qwen3-8b", "Qwen/Qwen3-8B/notes.txt"), ("stories15M", "stories15M/stories15M.pt")]
+)
+def test_remove_keeps_what_a_user_put_where_a_download_would_go(cli, tmp_path, alias, file):
+    (own := tmp_path / "models" / file).parent.mkdir(parents=True)
+    own.write_text("mine")
+    assert "never deletes" in cli("remove", alias, "--model-directory", tmp_path / "models", status=2)
+    assert own.read_text() == "mine"
 
 
 def test_remove_never_deletes_a_users_own_folder(cli, folder, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from torchchat.models.sources.aliases import KNOWN_MODELS, find_known_model
 from torchchat.models.sources.hub_config import read_config
 from torchchat.models.sources.shards import ENTRY_FILES, find_shards
 from torchchat.models.sources.text_files import find_tokenizer
+
+_RECORDS = Path(".cache", "huggingface")
 
 
 @dataclass(frozen=True)
@@ -66,17 +69,23 @@ class ModelCache:
         places = self._places(name)
         if not places:
             raise TorchchatError(f"{name} is not downloaded. `torchchat list` shows the models that are.")
-        downloaded = [place for place in places if self._is_a_download(place, name)]
+        repo, plain = self._hub_place(name), self.plain_root / name
+        downloaded = [repo] if repo.is_dir() and not repo.is_symlink() else []
+        downloaded += self._plain_downloads(plain, name)
         if not downloaded:
             raise TorchchatError(
                 f"{places[0]} is a folder or a link of your own, which torchchat never deletes. "
                 "Delete it yourself if you mean to."
             )
         size = _size(downloaded)
-        if self._hub_place(name) in downloaded:
+        if repo in downloaded:
             self._release_shared_files(name)
-        for place in filter(Path.exists, downloaded):
-            shutil.rmtree(place)
+        for path in filter(Path.exists, downloaded):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if plain / _RECORDS in downloaded:
+            for folder in (plain / _RECORDS).parent, plain:
+                with suppress(OSError):  # it holds something of the user's
+                    folder.rmdir()
         return size
 
     def _hub_place(self, name: str) -> Path:
@@ -85,11 +94,17 @@ class ModelCache:
     def _places(self, name: str) -> list[Path]:
         return [place for place in (self._hub_place(name), self.plain_root / name) if place.is_dir()]
 
-    def _is_a_download(self, place: Path, name: str) -> bool:
-        if place == self._hub_place(name):
-            return not place.is_symlink()
-        linked = place.resolve() != self.plain_root.resolve() / name
-        return not linked and find_known_model(name) is not None  # No other is downloaded as a plain folder.
+    def _plain_downloads(self, folder: Path, name: str) -> list[Path]:
+        """Only stories models are fetched into a plain folder, where the Hub client records each file."""
+        known, records = find_known_model(name), folder / _RECORDS
+        linked = records.resolve() != self.plain_root.resolve() / name / _RECORDS
+        if linked or not (known and known.is_stories and records.is_dir()):
+            return []
+        files = (f"{name}.pt", "tokenizer.model")
+        return [
+            *(folder / file for file in files if (records / "download" / f"{file}.metadata").exists()),
+            records,
+        ]
 
     def _release_shared_files(self, name: str) -> None:
         """The client may store a file once for several repos, and only it knows which still need it."""
@@ -121,5 +136,5 @@ def _has_weights(folder: Path, name: str) -> bool:
 
 
 def _size(places: list[Path]) -> int:
-    files = {path.resolve() for place in places for path in place.rglob("*") if path.is_file()}
+    files = {path.resolve() for place in places for path in (place, *place.rglob("*")) if path.is_file()}
     return sum(file.stat().st_size for file in files)
