@@ -29,15 +29,19 @@ class Description:
     stored: tuple[StoredGroup, ...]
     cache_bytes: int  # of one slot
     notices: tuple[str, ...] = ()  # on what became of a quantized checkpoint or an adapter
+    file_flags: tuple[str, ...] = ()  # those that named its files; their paths are not kept
 
     @property
     def weight_bytes(self) -> int:
         return sum(group.stored_bytes for group in self.stored)
 
     def bytes_read_per_token(self, position: int) -> int:
-        """What one decode step must read: each matrix that it multiplies, and the cache so far."""
+        """What one decode step must read: each matrix that it multiplies, and the cache that it sees."""
         matrices = sum(group.stored_bytes for group in self.stored if group.role in ("layer", "head"))
-        return matrices + self.cache_bytes * position // self.context_length
+        config = self.config
+        sliding = len(config.sliding_layers)
+        places = sliding * min(position, config.sliding_window or 0) + (config.layers - sliding) * position
+        return matrices + self.cache_bytes * places // (config.layers * self.context_length)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"config": self.config.to_json()}

@@ -140,6 +140,7 @@ def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
         context_length=plan.context_length,
         stored=stored,
         cache_bytes=cache_bytes,
+        file_flags=source.file_flags,
         notices=source_notices(decoder, source),
     )
 

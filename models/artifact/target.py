@@ -58,7 +58,10 @@ def _compatibility(target: Target) -> tuple[list[str], str]:
 
 def _export_command(manifest: Manifest, device_type: str) -> str:
     model = manifest.model
-    words = ["torchchat", "export", model.name, "--device", device_type, "--dtype", model.dtype]
+    named = not {"--checkpoint-path", "--gguf-path"} & set(model.file_flags)
+    words = ["torchchat", "export", *[model.name] * named]
+    words += [word for flag in model.file_flags for word in (flag, "PATH")]
+    words += ["--device", device_type, "--dtype", model.dtype]
     if recipe := {key: value for key, value in model.recipe.items() if key not in ("precision", "executor")}:
         words += ["--quantize", json.dumps(recipe)]
     words += ["--max-seq-length", str(model.context_length)]

@@ -27,6 +27,7 @@ class ModelSource:
     text: TextAssets
     random_weights: bool
     adapter: str | None = None  # the name of the one that is merged into `weights`
+    file_flags: tuple[str, ...] = ()  # those that named its files
 
 
 def open_model(
@@ -52,13 +53,15 @@ def open_model(
     refuse_both("a GGUF", gguf_path, "--checkpoint-path", checkpoint_path)
     refuse_both("--params-path", params_path, "--params-table", params_table)
     refuse_both("--random-weights", random_weights, "--adapter-path", adapter_path)
-    for flag, path in (
-        ("--checkpoint-path", checkpoint_path),
-        ("--gguf-path", gguf_path),
-        ("--params-path", params_path),
-        ("--tokenizer-path", tokenizer_path),
-        ("--adapter-path", adapter_path),
-    ):
+    paths = {
+        "--checkpoint-path": checkpoint_path,
+        "--gguf-path": gguf_path,
+        "--params-path": params_path,
+        "--tokenizer-path": tokenizer_path,
+        "--adapter-path": adapter_path,
+    }
+    flags = tuple(flag for flag, path in paths.items() if path)
+    for flag, path in paths.items():
         if path and not path.exists():
             raise TorchchatError(f"{flag} {path} does not exist. Check the path.")
     named = identify(model) if model is not None else None
@@ -70,7 +73,8 @@ def open_model(
     parts = Parts(named, params_path, params_table, tokenizer_path, model_directory, hf_token)
     name = parts.name(checkpoint)
     if random_weights:
-        return _open_random(name, parts.config(checkpoint, may_download=False), tokenizer_path)
+        source = _open_random(name, parts.config(checkpoint, may_download=False), tokenizer_path)
+        return replace(source, file_flags=flags)
 
     if checkpoint is None:
         if params_path or params_table:
@@ -78,7 +82,9 @@ def open_model(
         checkpoint = read_checkpoint(parts.named_folder(weights=True))
     weights, config = open_checkpoint(checkpoint, parts.config(checkpoint, own=bool(own_path)), adapter)
     text = parts.text(checkpoint, config.vocab_size)
-    return ModelSource(name, config, weights, text, False, folder_name(adapter.folder) if adapter else None)
+    return ModelSource(
+        name, config, weights, text, False, folder_name(adapter.folder) if adapter else None, flags
+    )
 
 
 def _open_random(name: str, config: ModelConfig, tokenizer_path: Path | None) -> ModelSource:

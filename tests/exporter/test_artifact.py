@@ -142,6 +142,15 @@ def test_another_target_is_refused_with_both_sides_and_the_command(tiny_artifact
     )
 
 
+def test_the_command_to_export_again_asks_for_the_files_that_made_the_model(tiny_artifact):
+    manifest = open_artifact(tiny_artifact).manifest
+    model = replace(manifest.model, file_flags=("--gguf-path", "--adapter-path"))
+    with pytest.raises(
+        TorchchatError, match="torchchat export --gguf-path PATH --adapter-path PATH --device cuda"
+    ):
+        device_for(replace(manifest, model=model), tiny_artifact, "cuda")
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
