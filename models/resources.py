@@ -31,8 +31,16 @@ def usable_cores() -> int:
 
 
 def available_memory() -> int:
-    limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
-    return int(min([psutil.virtual_memory().available, *limit]))
+    """In a container, its limit less what cannot be reclaimed: its processes' own memory."""
+    free = [psutil.virtual_memory().available]
+    for limit, statistics, held in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        for size in _cgroup_numbers(limit):
+            counters = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
+            free.append(max(0, size - int(counters.get(held, 0))))
+    return int(min(free))
 
 
 def format_bytes(count: float) -> str:
