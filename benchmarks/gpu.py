@@ -1,4 +1,4 @@
-"""Measures the table in docs/benchmarks.md on one GPU: its bandwidth, transformers, and our artifacts.
+"""Measures the table in docs/gpu.md on one GPU: its bandwidth, transformers, and our artifacts.
 
     python benchmarks/gpu.py results.json            measures what the file lacks, then prints the tables
     python benchmarks/gpu.py results.json --plot docs/gpu.svg

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import time
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +15,8 @@ from torchchat.models.artifact.container import CLOSING_MARK
 from torchchat.models.artifact.manifest import Program, Target
 from torchchat.models.resources import compiler_command
 from torchchat.quantize.plan import Plan
+
+_KEPT_SECONDS = 30 * 24 * 3600
 
 
 class Constant(NamedTuple):
@@ -58,6 +62,14 @@ def cache_entry(plan: Plan, target: Target, program: Program) -> Path:
     return (
         cache_folder() / "programs" / f"{program.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     )
+
+
+def prune_cache() -> None:
+    """A new version of this code or of torch leaves all older entries unused."""
+    for entry in (cache_folder() / "programs").glob("*"):
+        with suppress(OSError):  # another export has pruned it
+            if entry.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                entry.unlink()
 
 
 @cache

@@ -50,6 +50,6 @@ def replacing(path: Path, expected_size: int) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
             if isinstance(error, OSError):
                 raise TorchchatError(
-                    f"Could not write {path}: {error}. An older file there is unchanged."
+                    f"The export stopped: {error}. Mend that and run it again; {path} is unchanged."
                 ) from error
             raise

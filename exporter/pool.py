@@ -14,10 +14,10 @@ from pathlib import Path
 
 import torch
 
-from torchchat.exporter.compiled import Compiled, cache_entry, cache_folder
+from torchchat.exporter.compiled import Compiled, cache_entry, cache_folder, prune_cache
 from torchchat.exporter.worker import Jobs
 from torchchat.models.artifact.manifest import Program, Target
-from torchchat.models.devices import free_memory
+from torchchat.models.devices import free_memory, require_tuned_kernels
 from torchchat.models.errors import TorchchatError
 from torchchat.models.progress import track
 from torchchat.models.resources import available_memory, require_compiler, require_room, usable_cores
@@ -37,9 +37,8 @@ def compile_programs(
     results = {program: compiled for program, compiled in cached.items() if compiled is not None}
     if missing := {program: entry for program, entry in entries.items() if program not in results}:
         _check_toolchain(device)
+        prune_cache()
         with _scratch_folder() as scratch:
-            for entry in missing.values():
-                entry.unlink(missing_ok=True)
             jobs = Jobs(plan, target, device, missing, scratch, cache_folder() / "headers")
             results |= dict(track(_run_workers(jobs), "Compiling", total=len(missing)))
     return {program: results[program] for program in programs}
@@ -55,11 +54,7 @@ def _check_toolchain(device: torch.device) -> None:
                 "A CUDA export needs the CUDA toolkit's headers, and none were found. "
                 f"Install the CUDA {torch.version.cuda} toolkit, or name its folder in CUDA_HOME."
             )
-        if torch.cuda.get_device_capability(device) < (8, 0):
-            raise TorchchatError(
-                f"The kernels need an Ampere GPU or a later one, not a {torch.cuda.get_device_name(device)}. "
-                "Export with --device cpu, or generate without exporting."
-            )
+    require_tuned_kernels(device)
     require_room(_WORKER_MEMORY, available_memory(), "memory to compile", "Close other programs.")
 
 
@@ -91,7 +86,12 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 def _worker_count(jobs: Jobs) -> int:
-    limits = [len(jobs.entries), usable_cores(), available_memory() // _WORKER_MEMORY]
+    limits = [
+        len(jobs.entries),
+        usable_cores(),
+        torch.get_num_threads(),
+        available_memory() // _WORKER_MEMORY,
+    ]
     if jobs.device.type == "cuda":
         limits.append(free_memory(jobs.device) // _WORKER_GPU_MEMORY)
     return max(1, min(limits))
@@ -126,6 +126,7 @@ def _run_workers(jobs: Jobs) -> Iterator[tuple[Program, Compiled]]:
         pending = dict(jobs.entries)
         while pending:
             time.sleep(0.05)
+            all_ended = all(worker.poll() is not None for worker in workers)
             for worker, log in workers.items():
                 if worker.poll():
                     raise TorchchatError(
@@ -136,3 +137,5 @@ def _run_workers(jobs: Jobs) -> Iterator[tuple[Program, Compiled]]:
                 if compiled := Compiled.load(entry):
                     del pending[program]
                     yield program, compiled
+            if pending and all_ended:
+                raise TorchchatError(f"Compiled programs vanished from {cache_folder()}. Export again.")

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 Activation = Literal["silu", "gelu_tanh"]
+Role = Literal["layer", "head", "embedding"]  # of a matrix
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,6 @@ from torchchat.models.config import ModelConfig
 from torchchat.models.matrix import Fusion, Matrix, Project, project_reference, rms_norm, weight
 from torchchat.models.rope import layer_ropes
 
-Role = Literal["layer", "head", "embedding"]
 MakeMatrix = Callable[[str, int, int], Matrix]  # from its attribute's name, rows and columns
 
 

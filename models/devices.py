@@ -1,5 +1,7 @@
 """From a device's name to a device that exists and has room."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 from torchchat.models.errors import TorchchatError
@@ -20,6 +22,19 @@ def find_device(name: str) -> torch.device:
             + (f"Use cuda:0 to cuda:{count - 1}." if count else "Use --device cpu.")
         )
     return torch.device("cuda", index)
+
+
+def current_device(device: torch.device) -> AbstractContextManager[object]:
+    """Kernels launch on the current GPU, and loading a library changes which that is."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def require_tuned_kernels(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise TorchchatError(
+            f"The kernels need an Ampere GPU or a later one, not a {torch.cuda.get_device_name(device)}. "
+            "Use --device cpu, or generate in eager mode."
+        )
 
 
 def free_memory(device: torch.device) -> int:

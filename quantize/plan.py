@@ -8,8 +8,8 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from torchchat.models.config import ModelConfig
-from torchchat.models.decoder import REFERENCE_KERNELS, Decoder, Role
+from torchchat.models.config import ModelConfig, Role
+from torchchat.models.decoder import REFERENCE_KERNELS, Decoder
 from torchchat.models.description import Description, StoredGroup
 from torchchat.models.errors import TorchchatError
 from torchchat.models.matrix import Matrix

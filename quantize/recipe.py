@@ -6,12 +6,11 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from torchchat.models.config import Role
 from torchchat.models.errors import TorchchatError
 from torchchat.quantize.recipe_json import read_recipe_json, shorten
-
-Role = Literal["layer", "head", "embedding"]
 
 _DTYPES = {
     **dict.fromkeys(["float32", "fp32", "float"], "float32"),

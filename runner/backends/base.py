@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchchat.models.description import Description
+from torchchat.models.devices import current_device
 from torchchat.models.errors import TorchchatError
 from torchchat.models.sampling.settings import Sampling
 from torchchat.runner.backends.drawing import Drawer, HostDrawer
@@ -44,10 +45,13 @@ class Backend(ABC):
                 f"Token ids must be from 0 to {vocab_size - 1}, not {min(tokens)} to {max(tokens)}."
             )
         done, logits = 0, None
-        while done < len(tokens):
-            count = 1 if self.sequential_prefill else self.chunk_size(len(tokens) - done)
-            logits = self.run_chunk(tokens[done : done + count], start + done, done + count == len(tokens))
-            done += count
+        with current_device(self.device):
+            while done < len(tokens):
+                count = 1 if self.sequential_prefill else self.chunk_size(len(tokens) - done)
+                logits = self.run_chunk(
+                    tokens[done : done + count], start + done, done + count == len(tokens)
+                )
+                done += count
         assert logits is not None
         return logits
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchchat.exporter.aoti import any_length, cpu_backend
 from torchchat.models.attention.cache import Placement
 from torchchat.models.decoder import Block, Decoder
+from torchchat.models.devices import require_tuned_kernels
 from torchchat.models.resources import require_compiler
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.recipe import Recipe
@@ -31,6 +32,7 @@ class CompiledBackend(EagerBackend):
     ) -> None:
         require_compiler("--compile")
         super().__init__(source, recipe, context_length)
+        require_tuned_kernels(self.device)
         self._compile_prefill = compile_prefill
         self._tuned = self.plan.decoder(tuned=True)
         self._tuned.load_state_dict(self.decoder.state_dict(), assign=True)

@@ -1,5 +1,6 @@
 """Decoding on a GPU: a whole step, sampling included, is one CUDA graph that feeds itself."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,8 +47,9 @@ class GraphDrawer:
     def begin(self, read: Read, prompt: Sequence[int], sampling: Sampling, key: tuple[int, int]) -> None:
         self._pending.clear()
         with torch.cuda.device(self._device):
+            logits = read(prompt, 0)
             self._state.reset(prompt, sampling, key)
-            self._sample(read(prompt, 0), self._state)
+            self._sample(logits, self._state)
         self._position = len(prompt) - 1
         self._mark_draw()
 
@@ -79,8 +81,10 @@ def capture(
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             graph.capture_begin(capture_error_mode="relaxed")
-            run()
-            graph.capture_end()
+            try:
+                run()
+            finally:
+                graph.capture_end()
         if chained_prefix:
             _chain(graph.raw_cuda_graph(), chained_prefix.encode())
         graph.instantiate()
@@ -89,7 +93,13 @@ def capture(
 
 def _chain(handle: int, prefix: bytes) -> None:
     """Make each edge into a chained kernel programmatic. AOTInductor's launcher cannot ask for that."""
-    from cuda.bindings import driver
+    try:
+        from cuda.bindings import driver
+    except ImportError:  # torch's own CUDA wheels bring it
+        logging.getLogger("torchchat").warning(
+            "Decoding is up to a fifth slower without cuda-bindings. Install it."
+        )
+        return
 
     def call(function: Callable[..., Any], *arguments: Any) -> list[Any]:
         status, *results = function(*arguments)

@@ -11,6 +11,8 @@ import torch
 import torch._export
 from torch import Tensor
 
+from torchchat.models.devices import current_device
+
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 # dlopen knows a library by its name, so a descriptor whose number has been a name is never closed.
@@ -27,9 +29,10 @@ class StockProgram:
         banner = logging.getLogger("torch._export")
         disabled, banner.disabled = banner.disabled, True
         try:
-            self.plain_callable = torch._export.aot_load(
-                f"/proc/self/fd/{_descriptors[identity]}", str(device)
-            )
+            with current_device(device):
+                self.plain_callable = torch._export.aot_load(
+                    f"/proc/self/fd/{_descriptors[identity]}", str(device)
+                )
         finally:
             banner.disabled = disabled
         # The runner inside skips parsing the call's signature each time.
@@ -44,7 +47,8 @@ def load_program(library: bytes, device: torch.device) -> Run:
     if device.type == "cpu":
         return aoti.AOTIModelContainerRunnerCpu(_memory_file(library), 1).run  # type: ignore[return-value]
     # The single-threaded entry point records no event, so its launches can be captured in a graph.
-    runner = aoti.AOTIModelContainerRunnerCuda(_memory_file(library), 1, str(device), "", True)  # type: ignore[call-overload]
+    with current_device(device):
+        runner = aoti.AOTIModelContainerRunnerCuda(_memory_file(library), 1, str(device), "", True)  # type: ignore[call-overload]
     return runner.run  # type: ignore[no-any-return]
 
 

@@ -11,7 +11,8 @@ from tests.references import relative_error
 from tests.triton_device import DEVICE, HALF_DTYPES, ON_GPU
 from torchchat.models.matrix import Fusion, project_reference
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
-from torchchat.quantize.kernels.cuda import project
+from torchchat.quantize.kernels.cuda import one_token, project
+from torchchat.quantize.kernels.cuda.tiling import choose_tiling
 from torchchat.quantize.kernels.cuda.widening import widen
 from torchchat.quantize.kernels.packings import packing_for
 
@@ -68,6 +69,23 @@ class TestProducts:
         x[:, [3, 2000]] *= 1000
         fusion = Fusion(residual=random(tokens, ROWS, dtype=dtype))
         assert_as_accurate_as_the_twin(x, stored(ROWS, columns, form, dtype), fusion)
+
+
+@pytest.mark.parametrize(("bits", "group_size"), [(16, 0), (8, 0), (4, 128), (4, 32)])
+@pytest.mark.parametrize(("real_rows", "columns"), [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)])
+def test_the_tilings_of_llama3_on_rows_that_they_do_not_divide(
+    real_rows, columns, bits, group_size, monkeypatch
+):
+    tiling = choose_tiling(real_rows, columns * bits // 8, bits, group_size or columns)
+    monkeypatch.setattr(one_token, "choose_tiling", lambda *_: tiling)
+    dtype = HALF_DTYPES[-1]
+    matrix = stored(ROWS, columns, None if bits == 16 else (bits, group_size, bits == 8), dtype)
+    fusion = Fusion(residual=random(1, ROWS, dtype=dtype), upcoming=matrix)
+    if real_rows > 4096:
+        fusion = Fusion(
+            1 + random(columns, dtype=dtype) / 4, 1e-5, gated="silu" if real_rows > 6144 else None
+        )
+    assert_as_accurate_as_the_twin(random(1, columns, dtype=dtype), matrix, fusion)
 
 
 @pytest.mark.parametrize("size", [2e4, 1e-4])

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
 from torchchat.models.attention.cuda import attend
 from torchchat.models.decoder import Kernels
@@ -23,7 +23,7 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     x = fusion.before(x)
     if not isinstance(matrix, IntegerMatrix):
         return fusion.after(F.linear(x, matrix.dense()))
-    if statically_known_true(tokens <= _MOST_TOKENS_PACKED) and x.dtype != torch.float32:
+    if has_static_value(tokens) and tokens <= _MOST_TOKENS_PACKED and x.dtype != torch.float32:
         return fusion.after(multiply_packed(x, matrix)).to(
             torch.float32 if fusion.float32_output else x.dtype
         )

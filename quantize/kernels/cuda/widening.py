@@ -24,7 +24,7 @@ def widen(matrix: IntegerMatrix, dtype: torch.dtype) -> Tensor:
 
 def multiply_packed(x: Tensor, matrix: IntegerMatrix) -> Tensor:
     """float32 `[tokens, rows]`. The columns are split until there are enough programs to fill the GPU."""
-    tokens = int(x.shape[0])
+    tokens = x.shape[0]
     tiles, steps = triton.cdiv(matrix.rows, _PRODUCT_ROWS), triton.cdiv(matrix.columns, matrix.packing.block)
     steps_each = triton.cdiv(steps, max(1, min(steps, _PRODUCT_PROGRAMS // tiles)))
     partial = x.new_empty(triton.cdiv(steps, steps_each), tokens, matrix.rows, dtype=torch.float32)
