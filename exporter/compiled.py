@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torchchat.models.artifact.container import CLOSING_MARK
 from torchchat.models.artifact.manifest import Program, Target
-from torchchat.models.resources import compiler_command
+from torchchat.models.machine.resources import compiler_command
 from torchchat.quantize.plan import Plan
 
 _KEPT_SECONDS = 30 * 24 * 3600

@@ -15,9 +15,9 @@ from torchchat.exporter.programs import list_programs
 from torchchat.models.artifact.container import CLOSING_MARK, front_matter
 from torchchat.models.artifact.manifest import Manifest
 from torchchat.models.artifact.target import host_target
-from torchchat.models.chaining import chained_kernel_prefix
-from torchchat.models.devices import find_device
-from torchchat.models.resources import available_memory, require_room
+from torchchat.models.compiling.chaining import chained_kernel_prefix
+from torchchat.models.machine.devices import find_device
+from torchchat.models.machine.resources import available_memory, require_room
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.plan import describe, plan_source
 from torchchat.quantize.recipe import Recipe

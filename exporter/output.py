@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchchat.models.errors import TorchchatError
-from torchchat.models.resources import require_room
+from torchchat.models.machine.resources import require_room
 
 
 @contextmanager

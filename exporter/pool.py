@@ -17,15 +17,15 @@ import torch
 from torchchat.exporter.compiled import Compiled, cache_entry, cache_folder, prune_cache
 from torchchat.exporter.worker import Jobs
 from torchchat.models.artifact.manifest import Program, Target
-from torchchat.models.devices import free_memory, require_tuned_kernels
 from torchchat.models.errors import TorchchatError
+from torchchat.models.machine.devices import free_memory, require_tuned_kernels
+from torchchat.models.machine.resources import available_memory, require_compiler, require_room, usable_cores
 from torchchat.models.progress import track
-from torchchat.models.resources import available_memory, require_compiler, require_room, usable_cores
 from torchchat.quantize.plan import Plan
 
 _WORKER_MEMORY = 2_000_000_000
 _WORKER_GPU_MEMORY = 4_000_000_000
-_SCRATCH_DISK = 1_000_000_000  # mostly precompiled headers
+_SCRATCH_DISK = 200_000_000
 _LOG_TAIL = 4000
 
 
@@ -39,7 +39,7 @@ def compile_programs(
         _check_toolchain(device)
         prune_cache()
         with _scratch_folder() as scratch:
-            jobs = Jobs(plan, target, device, missing, scratch, cache_folder() / "headers")
+            jobs = Jobs(plan, target, device, missing, scratch)
             results |= dict(track(_run_workers(jobs), "Compiling", total=len(missing)))
     return {program: results[program] for program in programs}
 

@@ -20,7 +20,6 @@ class Jobs(NamedTuple):
     device: torch.device
     entries: dict[Program, Path]  # where each result goes
     scratch: Path
-    header_cache: Path
 
 
 def _die_with_parent() -> None:
@@ -31,13 +30,13 @@ def _die_with_parent() -> None:
 
 def main() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    from torchchat.exporter import aoti
+    from torchchat.exporter.aoti import build
     from torchchat.exporter.programs import traceable
 
     jobs: Jobs = pickle.loads(Path(sys.argv[1]).read_bytes())
     if jobs.device.type == "cuda":
         torch.cuda.set_device(jobs.device)
-    aoti.prepare(jobs.target, jobs.header_cache)
+    build.prepare(jobs.target)
     for program, entry in jobs.entries.items():
         folder = jobs.scratch / program.name
         try:
@@ -45,6 +44,6 @@ def main() -> None:
         except FileExistsError:  # another worker has claimed it
             continue
         view = traceable(jobs.plan.decoder(tuned=True), jobs.device.type, program.kind, program.tokens)
-        aoti.compile_program(view, jobs.device, folder).save(folder / "entry")
+        build.compile_program(view, jobs.device, folder).save(folder / "entry")
         (folder / "entry").replace(entry)
     os._exit(0)  # tearing torch down takes seconds

@@ -197,7 +197,7 @@ def _path(path: StrPath | None) -> Path | None:
 
 
 def _resolve(recipe: Recipe, dtype: str | None, device: str | None) -> Recipe:
-    from torchchat.models.devices import find_device
+    from torchchat.models.machine.devices import find_device
 
     recipe, notices = resolve_settings(recipe, dtype, device)
     for notice in notices:

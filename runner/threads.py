@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from torchchat.models.errors import TorchchatError
-from torchchat.models.resources import usable_cores
+from torchchat.models.machine.resources import usable_cores
 
 _log = logging.getLogger("torchchat")
 _MOST = 1024  # OpenMP aborts the process when it cannot start a thread

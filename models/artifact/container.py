@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 from torchchat.models.artifact.manifest import FORMAT_VERSION, Manifest
 from torchchat.models.errors import TorchchatError
-from torchchat.models.resources import format_bytes
+from torchchat.models.machine.resources import format_bytes
 from torchchat.models.text.assets import TextAssets
 
 _ALIGNMENT = 16384

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from torchchat.models.artifact.manifest import Manifest, Target
-from torchchat.models.devices import find_device
 from torchchat.models.errors import TorchchatError
+from torchchat.models.machine.devices import find_device
 
 _X86_LEVELS = ("default", "avx2", "avx512")  # each runs the code of those before it
 

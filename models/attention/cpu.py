@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torchchat.models.attention.cache import LayerCache, Placement, split_heads
 from torchchat.models.attention.reference import mix_values
 from torchchat.models.attention.rule import AttentionRule, soft_cap
-from torchchat.models.materialize import materialize
+from torchchat.models.compiling.materialize import materialize
 
 FEW_TOKENS = 4  # up to here, a pass waits for memory and not for arithmetic
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchchat.models.launching import await_predecessor, can_chain, launchable, release_successor
+from torchchat.models.compiling.launching import await_predecessor, can_chain, launchable, release_successor
 from torchchat.models.sampling import settings
 from torchchat.models.sampling.state import SamplerState
 

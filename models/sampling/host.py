@@ -59,5 +59,4 @@ def _scramble(x: NDArray[Any]) -> NDArray[Any]:
     """MurmurHash3's 32-bit finaliser."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    x ^= x >> 16
-    return x
+    return np.asarray(x ^ x >> 16)

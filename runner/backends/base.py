@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchchat.models.description import Description
-from torchchat.models.devices import current_device
 from torchchat.models.errors import TorchchatError
+from torchchat.models.machine.devices import current_device
 from torchchat.models.sampling.settings import Sampling
 from torchchat.runner.backends.drawing import Drawer, HostDrawer
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchchat.exporter.aoti import any_length, cpu_backend
+from torchchat.exporter.aoti.cpu_loops import any_length, cpu_backend
 from torchchat.models.attention.cache import Placement
 from torchchat.models.decoder import Block, Decoder
-from torchchat.models.devices import require_tuned_kernels
-from torchchat.models.resources import require_compiler
+from torchchat.models.machine.devices import require_tuned_kernels
+from torchchat.models.machine.resources import require_compiler
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.recipe import Recipe
 from torchchat.runner.backends.cuda_graph import GraphDrawer

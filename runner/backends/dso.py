@@ -9,7 +9,7 @@ from torch import Tensor
 from torchchat.models.artifact.container import Artifact
 from torchchat.models.artifact.manifest import Program
 from torchchat.models.artifact.target import device_for
-from torchchat.models.devices import require_model_memory
+from torchchat.models.machine.devices import require_model_memory
 from torchchat.runner.backends.base import Backend
 from torchchat.runner.backends.cuda_graph import GraphDrawer
 from torchchat.runner.backends.host_memory import keep_freed_memory, use_huge_pages

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchchat.models.attention.cache import Placement
-from torchchat.models.devices import find_device, require_model_memory
+from torchchat.models.machine.devices import find_device, require_model_memory
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.plan import describe, plan_source
 from torchchat.quantize.recipe import Recipe

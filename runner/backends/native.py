@@ -11,7 +11,7 @@ import torch
 import torch._export
 from torch import Tensor
 
-from torchchat.models.devices import current_device
+from torchchat.models.machine.devices import current_device
 
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 

@@ -8,7 +8,7 @@ from typing import Self
 import psutil
 import torch
 
-from torchchat.models.devices import free_memory
+from torchchat.models.machine.devices import free_memory
 
 _POLL_S = 0.002
 _BUFFER_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # far beyond any cache

@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse_arguments(sys.argv[1:] if argv is None else argv)
         verbose = args.verbose
-        status: int = importlib.import_module(f"torchchat.runner.cli.{args.module}").run(args)
+        status: int = importlib.import_module(f"torchchat.runner.cli.verbs.{args.module}").run(args)
         sys.stdout.flush()
         return status
     except BrokenPipeError:

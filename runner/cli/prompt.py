@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from torchchat.models.errors import TorchchatError
-from torchchat.models.resources import format_bytes
+from torchchat.models.machine.resources import format_bytes
 
 _MAX_CHARACTERS = 4_000_000  # about a million tokens
 

@@ -1,7 +1,7 @@
 """A model's description, in words and as a table of sizes."""
 
 from torchchat.models.description import Description
-from torchchat.models.resources import format_bytes
+from torchchat.models.machine.resources import format_bytes
 from torchchat.runner.cli.table import format_table
 
 RANDOM_WEIGHTS = "The weights are random: speeds are real, and text is noise."

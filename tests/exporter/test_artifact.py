@@ -19,10 +19,10 @@ import torch
 from tests.references import relative_error, some_tokens, transformers_logits
 from tests.tiny_models import save_tiny_llama
 from torchchat.exporter import pool
-from torchchat.models import devices
 from torchchat.models.artifact.container import open_artifact
 from torchchat.models.artifact.target import device_for
 from torchchat.models.errors import TorchchatError
+from torchchat.models.machine import devices
 from torchchat.runner.api import export, load
 from torchchat.runner.backends import dso
 

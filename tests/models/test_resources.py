@@ -1,6 +1,6 @@
 import pytest
 
-from torchchat.models import resources
+from torchchat.models.machine import resources
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from torchchat.exporter.programs import traceable
-from torchchat.models import launching
+from torchchat.models.compiling import launching
 from torchchat.models.sources.source import open_model
 from torchchat.quantize.plan import make_plan
 from torchchat.quantize.recipe import parse_recipe, resolve_settings

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.references import relative_error
-from torchchat.exporter.aoti import cpu_backend
+from torchchat.exporter.aoti.cpu_loops import cpu_backend
 from torchchat.models.attention import cpu, reference
 from torchchat.models.attention.cache import LayerCache, Placement
 from torchchat.models.attention.rule import AttentionRule

@@ -19,7 +19,7 @@ from torchchat.models.attention.cuda.tiles import (
     tile_length,
 )
 from torchchat.models.attention.rule import AttentionRule
-from torchchat.models.launching import launchable, pipeline_stages
+from torchchat.models.compiling.launching import launchable, pipeline_stages
 
 _STORED_AT_ONCE = 16
 

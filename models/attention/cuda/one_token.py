@@ -19,7 +19,7 @@ from torchchat.models.attention.cuda.tiles import (
     tile_length,
 )
 from torchchat.models.attention.rule import AttentionRule
-from torchchat.models.launching import await_predecessor, can_chain, launchable, release_successor
+from torchchat.models.compiling.launching import await_predecessor, can_chain, launchable, release_successor
 
 _PROGRAMS = 256  # about two for each multiprocessor
 _MOST_SPLITS = 32

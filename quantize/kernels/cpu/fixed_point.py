@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchchat.models.materialize import materialize
+from torchchat.models.compiling.materialize import materialize
 
 # No element of a row exceeds its Euclidean length, and no dot product the product of two lengths.
 LENGTH = 32767

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchchat.models.materialize import materialize
+from torchchat.models.compiling.materialize import materialize
 from torchchat.models.matrix import Matrix
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
 from torchchat.quantize.kernels.cpu.fixed_point import dot, length, pad_to, step_for, to_int16, to_int16_pairs

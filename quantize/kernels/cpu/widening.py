@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchchat.models.materialize import materialize
+from torchchat.models.compiling.materialize import materialize
 from torchchat.models.matrix import Matrix
 from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.interleaved import LANES, SIGN_BIT, InterleavedMatrix

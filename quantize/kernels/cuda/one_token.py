@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchchat.models.launching import (
+from torchchat.models.compiling.launching import (
     await_predecessor,
     can_chain,
     issue_loads,

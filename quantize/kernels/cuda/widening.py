@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchchat.models.launching import launchable, pipeline_stages
+from torchchat.models.compiling.launching import launchable, pipeline_stages
 from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.kernels.cuda.stored import stored_arguments
 

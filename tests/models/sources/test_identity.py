@@ -132,6 +132,6 @@ def test_names_recipes_and_text_import_nothing_heavy():
         "import sys, torchchat.models.sources.identity, torchchat.models.text.stream, "
         "torchchat.models.progress, torchchat.quantize.recipe; print(*sys.modules)"
     )
-    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[3], text=True)
     heavy = {"torch", "huggingface_hub", "tokenizers", "sentencepiece", "tiktoken", "jinja2", "rich"}
     assert not heavy & set(loaded.split())

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from torchchat.models.artifact.container import Artifact, open_artifact
-from torchchat.models.resources import format_bytes
+from torchchat.models.machine.resources import format_bytes
 from torchchat.runner.cli.summary import format_sizes
 from torchchat.runner.cli.table import format_table
 

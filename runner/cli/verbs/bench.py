@@ -7,8 +7,8 @@ import sys
 from torchchat.models.errors import TorchchatError
 from torchchat.runner.bench.baseline import Baseline
 from torchchat.runner.bench.report import Report
-from torchchat.runner.cli.bench_table import format_reports
-from torchchat.runner.cli.compare import compare_modes
+from torchchat.runner.cli.verbs.bench_table import format_reports
+from torchchat.runner.cli.verbs.compare import compare_modes
 
 
 def run(args: argparse.Namespace) -> int:

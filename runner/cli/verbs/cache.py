@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from torchchat.models.errors import TorchchatError
-from torchchat.models.resources import format_bytes
+from torchchat.models.machine.resources import format_bytes
 from torchchat.models.sources.aliases import KNOWN_MODELS
 from torchchat.models.sources.hub import fetch_model
 from torchchat.models.sources.hub.cache import ModelCache

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchchat.models.chaining import chained_kernel_prefix
+from torchchat.models.compiling.chaining import chained_kernel_prefix
 
 
 def launchable(kernel: Any) -> Any:

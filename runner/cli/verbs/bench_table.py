@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from torchchat.models.resources import format_bytes
+from torchchat.models.machine.resources import format_bytes
 from torchchat.runner.bench.report import Report
 from torchchat.runner.cli.table import format_table
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from torchchat.models.errors import TorchchatError
-from torchchat.models.resources import available_memory, require_room
+from torchchat.models.machine.resources import available_memory, require_room
 
 
 def find_device(name: str) -> torch.device:

@@ -1,0 +1,1 @@
+"""What tuned kernels share in talking to Triton and Inductor."""
