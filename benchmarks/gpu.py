@@ -118,7 +118,9 @@ def precompile(name: str, cores: list[int]) -> None:
     alias, recipe, dynamic = ROWS[name]
     settings, _ = resolve_settings(parse_recipe(recipe), None, "cuda")
     plan = make_plan(open_model(alias, random_weights=True).config, settings, DEVICE, None)
-    compile_programs(plan, host_target(DEVICE), DEVICE, list_programs(plan, dynamic))
+    # The stock program takes the most GPU memory to compile, so half of the rows leave it for last.
+    programs = list_programs(plan, dynamic)[:: -1 if cores[0] % 2 else 1]
+    compile_programs(plan, host_target(DEVICE), DEVICE, programs)
 
 
 def measure_row(name: str, artifact: Path) -> dict[str, Any]:
@@ -137,8 +139,9 @@ def measure(wanted: list[str], folder: Path) -> Iterator[tuple[str, dict[str, An
     rows, cores = [name for name in wanted if name in ROWS], sorted(os.sched_getaffinity(0))
     os.environ["TORCHCHAT_CACHE"] = str(folder / "cache")
     with ThreadPoolExecutor(len(cores)) as pool:
+        largest_first = [name for name in reversed(ROWS) if name in rows]
         shares = [cores[index % len(cores) :: len(rows)] for index in range(len(rows))]
-        jobs = [pool.submit(precompile, *job) for job in zip(reversed(rows), shares, strict=True)]
+        jobs = [pool.submit(precompile, *job) for job in zip(largest_first, shares, strict=True)]
         logits = gpu_peer.save_llama3(folder / "llama3") if "bf16" in wanted else None
         torch.cuda.empty_cache()
         peer = gpu_peer.CompiledPeer() if "transformers" in wanted else None

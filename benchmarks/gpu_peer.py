@@ -39,7 +39,11 @@ def random_tokens(count: int) -> torch.Tensor:
 @torch.no_grad()
 def save_llama3(folder: Path) -> tuple[list[int], torch.Tensor, torch.Tensor]:
     """Saves a checkpoint. Returns 316 tokens, and the logits of the last 16 in fp32 and in bf16."""
-    model = random_llama3()
+    model, tokens = random_llama3(), random_tokens(316)
+    rounded = model(tokens, logits_to_keep=16).logits[0].float()
+    exact = model.float()(tokens, logits_to_keep=16).logits[0]
+    model.bfloat16()  # the values that it began with
+    torch.cuda.empty_cache()
     model.save_pretrained(folder, max_shard_size="5GB")
     # Every id decodes to text, so that streaming costs what it does with a real vocabulary.
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -47,9 +51,7 @@ def save_llama3(folder: Path) -> tuple[list[int], torch.Tensor, torch.Tensor]:
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    tokens = random_tokens(316)
-    rounded = model(tokens, logits_to_keep=16).logits[0].float()
-    return tokens[0].tolist(), model.float()(tokens, logits_to_keep=16).logits[0], rounded
+    return tokens[0].tolist(), exact, rounded
 
 
 class CompiledPeer:

@@ -46,4 +46,5 @@ def main() -> None:
         view = traceable(jobs.plan.decoder(tuned=True), jobs.device.type, program.kind, program.tokens)
         build.compile_program(view, jobs.device, folder).save(folder / "entry")
         (folder / "entry").replace(entry)
+        torch.cuda.empty_cache()  # the workers share one GPU
     os._exit(0)  # tearing torch down takes seconds

@@ -23,7 +23,7 @@ from torchchat.models.sources.hub_config import translate_config
 from torchchat.models.sources.source import open_model
 from torchchat.quantize.plan import describe, make_plan
 from torchchat.quantize.recipe import Recipe, parse_recipe
-from torchchat.runner.cli import inspect
+from torchchat.runner.cli.verbs import inspect
 
 VALUES = [
     *(None, True, False, 0, 1, -1, 2, 7, 2**31, 10**400, 0.5, 1e-320, 1e300, float("nan"), float("inf")),
