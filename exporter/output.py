@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchchat.models.errors import TorchchatError
-from torchchat.models.resources import require_room
+from torchchat.models.machine.resources import require_room
 
 
 @contextmanager
@@ -50,6 +50,6 @@ def replacing(path: Path, expected_size: int) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
             if isinstance(error, OSError):
                 raise TorchchatError(
-                    f"Could not write {path}: {error}. An older file there is unchanged."
+                    f"The export stopped: {error}. Mend that and run it again; {path} is unchanged."
                 ) from error
             raise

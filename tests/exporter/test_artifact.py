@@ -19,10 +19,10 @@ import torch
 from tests.references import relative_error, some_tokens, transformers_logits
 from tests.tiny_models import save_tiny_llama
 from torchchat.exporter import pool
-from torchchat.models import devices
 from torchchat.models.artifact.container import open_artifact
 from torchchat.models.artifact.target import device_for
 from torchchat.models.errors import TorchchatError
+from torchchat.models.machine import devices
 from torchchat.runner.api import export, load
 from torchchat.runner.backends import dso
 
@@ -140,6 +140,15 @@ def test_another_target_is_refused_with_both_sides_and_the_command(tiny_artifact
     assert all(
         word in str(refusal.value) for word in [*words, "torchchat export tiny", "--max-seq-length 64"]
     )
+
+
+def test_the_command_to_export_again_asks_for_the_files_that_made_the_model(tiny_artifact):
+    manifest = open_artifact(tiny_artifact).manifest
+    model = replace(manifest.model, file_flags=("--gguf-path", "--adapter-path"))
+    with pytest.raises(
+        TorchchatError, match="torchchat export --gguf-path PATH --adapter-path PATH --device cuda"
+    ):
+        device_for(replace(manifest, model=model), tiny_artifact, "cuda")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.references import logits_in_pieces, relative_error, some_tokens
-from torchchat.exporter.aoti import cpu_backend
+from torchchat.exporter.aoti.cpu_loops import cpu_backend
 from torchchat.models.attention import cpu, reference
 from torchchat.models.attention.cache import LayerCache, Placement
 from torchchat.models.attention.rule import AttentionRule
