@@ -22,6 +22,8 @@ def choose_tiling(rows: int, row_bytes: int, bits: int, group_size: int) -> Tili
             return Tiling(8, warps, 2, 128 if many_scales else 96)
         return Tiling(16, warps, 3 if rows <= 8192 else 4, 168 if many_scales else 128)
     if row_bytes <= 4096:
+        if bits == 4 and not one_wave:  # with a norm, twice as much of the vector and its gains is held
+            return Tiling(8, 4, 4, 255)
         return Tiling(8, 4, 4, 168 if many_scales else 128)
     # Long rows and few of them: a deep queue in each program makes up for few programs.
     if one_wave and bits == 4 and row_bytes <= 10240:
