@@ -58,11 +58,12 @@ def _streamed(
     # With query heads outermost in every step, Inductor fuses the steps into one loop over them.
     own = torch.arange(heads) // (heads // keys.shape[1])
     keys, values = keys[0, own, None], values[0, own, None]
-    queries = materialize(queries.transpose(0, 1))[:, :, None]
+    queries = materialize(queries).transpose(0, 1)[:, :, None]
     scores = soft_cap((queries * keys).sum(-1), softcap)  # [heads, count, length]
     if not statically_known_true(count == 1):
         scores = scores.where(visible, -math.inf)
-    weights = materialize(scores.softmax(-1))
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
     # Fused into one loop, the parts' sums take in a whole value at each step.
     parts = [(weights[..., None] * part).sum(-2) for part in values.chunk(math.gcd(head_dim, 4), dim=-1)]
-    return torch.cat(parts, dim=-1).transpose(0, 1).flatten(1)
+    attended = torch.cat(parts, dim=-1) / weights.sum(-1, keepdim=True)
+    return attended.transpose(0, 1).flatten(1)
