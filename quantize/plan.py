@@ -134,7 +134,7 @@ def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
         name=source.name,
         config=plan.config,
         random_weights=source.random_weights,
-        recipe=recipe.to_json(),
+        recipe=replace(recipe, device=plan.device_type).to_json(),
         dtype=plan.dtype,
         device_type=plan.device_type,
         context_length=plan.context_length,

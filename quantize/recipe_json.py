@@ -14,7 +14,7 @@ _EXAMPLE = """--quantize '{"linear:int4": {"groupsize": 32}}'"""
 def read_recipe_json(spec: str | Path) -> dict[str, Any]:
     # cmd.exe leaves single quotes in place, so those too mark text and not a file's name.
     if isinstance(spec, str) and spec.lstrip()[:1] in ("{", "[", "'", '"', ""):
-        remedy = f"Keep the double quotes from the shell with single ones, as in {_EXAMPLE}"
+        remedy = f"JSON needs double quotes. Put single ones around it all, for the shell, as in {_EXAMPLE}"
         return _decode(spec, f"The recipe arrived as `{spec[:200]}`, which", remedy)
     return _decode(_read(Path(spec)), f"The recipe {spec}", f"A recipe looks like {_EXAMPLE}")
 
@@ -29,7 +29,9 @@ def shorten(value: object) -> str:
 
 def _read(path: Path) -> bytes:
     shipped = {file.stem: file for file in sorted(_SHIPPED.glob("*.json"))}
-    name = str(path).removesuffix(".json")
+    name = (
+        str(path).removeprefix("torchchat/quant_config/").removesuffix(".json")
+    )  # pytorch/torchchat's folder
     try:
         if name in shipped and not path.is_file():
             path = shipped[name]

@@ -72,9 +72,13 @@ class Engine:
                 "The prompt is empty, and this model has no token to begin with. Give some text."
             )
         if len(request.prompt) >= context_length:
+            longest = self.backend.description.config.context_length
+            longer = f", or export or load the model with --max-seq-length up to {longest}" * (
+                longest > context_length
+            )
             raise TorchchatError(
                 f"The prompt has {len(request.prompt)} tokens, and the context holds {context_length}, "
-                "answer included. Shorten it, or export or load the model with a larger --max-seq-length."
+                f"answer included. Shorten the prompt{longer}."
             )
         if request.max_new_tokens < 1:
             raise TorchchatError(f"--max-new-tokens is {request.max_new_tokens}, but must be at least 1.")
@@ -149,7 +153,7 @@ class Engine:
 
     def _overflow(self) -> TorchchatError:
         remedy = (
-            "This model overflows float16: export or load it with --dtype bf16."
+            "This model overflows float16: export or load the model with --dtype bf16."
             if self.backend.description.dtype == "float16"
             else "The weights are probably damaged: download or export the model again."
         )

@@ -26,14 +26,15 @@ def device_for(manifest: Manifest, path: Path, asked: str | None) -> torch.devic
     """The device on which the artifact will run, once it is certain that its code can."""
     built = manifest.target
 
-    def refusal(cause: str, device_type: str = built.device_type) -> TorchchatError:
-        return TorchchatError(
-            f"{path} {cause}. Export it again here:\n  {_export_command(manifest, device_type)}"
-        )
+    def refusal(
+        cause: str, device_type: str = built.device_type, remedy: str = "Export it again here"
+    ) -> TorchchatError:
+        return TorchchatError(f"{path} {cause}. {remedy}:\n  {_export_command(manifest, device_type)}")
 
     name = built.device_type if asked in (None, "fast") else str(asked)
     if (asked_type := name.partition(":")[0]) != built.device_type:
-        raise refusal(f"was built for {built.device_type}, but {name} was asked for", asked_type)
+        remedy = f"Use --device {built.device_type}, or export it for {asked_type} where there is one"
+        raise refusal(f"was built for {built.device_type}, but {name} was asked for", asked_type, remedy)
     if built.device_type == "cuda" and not torch.cuda.is_available():
         raise refusal(f"was built for a CUDA GPU ({built.instruction_set}), and this machine has none", "cpu")
     device = find_device(name)
@@ -66,4 +67,4 @@ def _export_command(manifest: Manifest, device_type: str) -> str:
         words += ["--quantize", json.dumps(recipe)]
     words += ["--max-seq-length", str(model.context_length)]
     words += ["--dynamic-shapes"] * manifest.dynamic_shapes + ["--random-weights"] * model.random_weights
-    return shlex.join([*words, "--output-dso-path", "model.so"])
+    return shlex.join([*words, "--output-dso-path", "new.so"])

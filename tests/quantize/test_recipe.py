@@ -78,6 +78,7 @@ def test_shipped_recipes_load_by_name():
     a8w4dq = Scheme(4, 256, True, True)
     assert parse_recipe("mobile.json") == Recipe(layer=a8w4dq, head=a8w4dq, embedding=Scheme(4, 32, True))
     assert parse_recipe("desktop") == Recipe("bfloat16", "fast")
+    assert parse_recipe("torchchat/quant_config/mobile.json") == parse_recipe("mobile")
     assert parse_recipe(None) == Recipe()
 
 

@@ -25,7 +25,9 @@ def model(request, device, tiny_folder, exported):
     return load(exported(tiny_folder, **options, dynamic_shapes=request.param == "dynamic"))
 
 
-@pytest.mark.parametrize("ends", [[1, 2, 3], [2, 5, 22, 23, 63, 64], [63, 64], [60, 64], [64]], ids=str)
+@pytest.mark.parametrize(
+    "ends", [[1, 2, 3], [2, 5, 22, 23, 63, 64], [4, 11, 20], [63, 64], [60, 64], [64]], ids=str
+)
 def test_logits_are_transformers_however_the_tokens_are_cut(model, expected, ends):
     actual = logits_in_pieces(model.engine.backend, TOKENS, ends)
     assert relative_error(actual, expected[torch.tensor(ends) - 1]) < 1e-5
