@@ -39,7 +39,7 @@ def attend(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerC
     # [1, kv_heads, length, head_dim]
     keys, values = (stored.narrow(2, first, length)[slot] for stored in cache)
     visible = rule.visible(torch.arange(length) + first, positions)
-    if few:
+    if few or rule.softcap is not None:  # the fused kernel cannot cap scores
         return _streamed(queries * rule.scale, keys, values, visible, rule.softcap)
     return mix_values(queries, keys[0].float(), values[0].float(), visible, rule)
 
