@@ -46,3 +46,14 @@ def test_an_artifact_agrees_with_its_twin_on_an_odd_width_with_biases(case, devi
     assert all(
         group.stored_bytes < 0.7 * group.unquantized_bytes for group in stored if group.role != "other"
     )
+
+
+def test_int8_activations_agree_with_their_twin(exported, tiny_folder):
+    recipe = {"linear:a8w4dq": {"node_type": "!output"}, "linear:a8w8": {"node_type": "output"}}
+    options = {"device": "cpu", "quantize": json.dumps(recipe)}
+    artifact = load(exported(tiny_folder, **options, dtype="bf16"))
+    actual, twin, exact = (
+        logits_in_pieces(model.engine.backend, TOKENS, [20, 21, 24, 25, 50])
+        for model in (artifact, *(load(tiny_folder, **options, dtype=dtype) for dtype in ("bf16", "fp32")))
+    )
+    assert relative_error(actual, exact) < 1.2 * relative_error(twin, exact)

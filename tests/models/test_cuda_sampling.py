@@ -12,6 +12,12 @@ DRAWS = 40 if ON_GPU else 1
 PROMPT = list(range(0, 300, 2))
 
 
+@pytest.fixture(autouse=True)
+def few_programs_for_the_interpreter(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(cuda, "_BLOCKS_PER_PROGRAM", 128)
+
+
 def prepared(vocab_size, sampling, key):
     state = SamplerState.empty(vocab_size, 256, DEVICE)
     state.reset(PROMPT, sampling, key)

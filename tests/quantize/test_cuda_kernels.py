@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -109,13 +110,18 @@ def test_gelu_and_a_scale():
     assert_as_accurate_as_the_twin(random(1, 512, dtype=dtype), stored(ROWS, 512, None, dtype), fusion)
 
 
-@pytest.mark.parametrize(("generation", "shared_bytes"), [(80, 163 << 10), (89, 99 << 10), (90, 227 << 10)])
-def test_every_kernel_compiles_and_only_hopper_chains(generation, shared_bytes, tmp_path):
+def test_every_kernel_compiles_and_only_hopper_chains(tmp_path):
+    shared_bytes = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.quantize.compile_kernels", str(generation)]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
-    kernels = [json.loads(line) for line in output.splitlines()]
-    assert len({kernel["name"] for kernel in kernels}) == 10
-    for kernel in kernels:
-        assert kernel["shared_bytes"] <= shared_bytes
-        assert kernel["chains"] == (generation == 90 and kernel["name"].startswith("chained_"))
+
+    def compile_for(generation):
+        command = [sys.executable, "-m", "tests.quantize.compile_kernels", str(generation)]
+        return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
+
+    with ThreadPoolExecutor() as pool:
+        for generation, output in zip(shared_bytes, pool.map(compile_for, shared_bytes), strict=True):
+            kernels = [json.loads(line) for line in output.splitlines()]
+            assert len({kernel["name"] for kernel in kernels}) == 10
+            for kernel in kernels:
+                assert kernel["shared_bytes"] <= shared_bytes[generation]
+                assert kernel["chains"] == (generation == 90 and kernel["name"].startswith("chained_"))
