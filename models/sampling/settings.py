@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torchchat.models.errors import TorchchatError
 
@@ -14,13 +15,20 @@ GREEDY_BELOW = 1e-6
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in transformers' order: repetition penalty, temperature, top-k, top-p, min-p."""
+    """The last three fields are applied first, then the others in transformers' order.
+
+    That is: repetition penalty, temperature, top-k, top-p, min-p.
+    """
 
     temperature: float = 0.8
     top_k: int = 200
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    # As in OpenAI's API: taken from the logit of a token that the completion holds, once or for each time.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for flag, value, valid, allowed in (
@@ -30,6 +38,9 @@ class Sampling:
             ("min-p", self.min_p, 0 <= self.min_p <= 1, "from 0 to 1"),
             ("repetition-penalty", self.repetition_penalty, 1e-6 <= self.repetition_penalty <= 1e6,
              "from 1e-6 to 1e6, where 1 is none"),
+            ("presence-penalty", self.presence_penalty, abs(self.presence_penalty) <= 2, "from -2 to 2"),
+            ("frequency-penalty", self.frequency_penalty, abs(self.frequency_penalty) <= 2, "from -2 to 2"),
+            *(("logit-bias", each, abs(each) <= 100, "within ±100") for each in self.logit_bias.values()),
         ):  # fmt: skip
             if not valid:
                 raise TorchchatError(f"--{flag} is {value}, but must be {allowed}.")

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from torchchat.runner import api
-from torchchat.runner.cli.parser import model_options, run_options
+from torchchat.runner.cli.flags.common import model_options, run_options
 from torchchat.runner.cli.summary import RANDOM_WEIGHTS, format_sizes
 from torchchat.runner.threads import default_threads
 

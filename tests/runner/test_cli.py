@@ -182,8 +182,8 @@ def test_torchchats_abbreviations_stay_unambiguous():
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("chat smollm2", ["`chat` is not supported", "--apply-chat-template"]),
-        ("server", ["`server` is not supported"]),
+        ("generate --chat", ["--chat is not supported", "`chat`"]),
+        ("generate --port 80", ["--port is not supported here", "`server`"]),
         ("export smollm2 --output-aoti a.pt2", ["--output-aoti-package-path is not", "--output-dso-path"]),
         ("export smollm2 --output-pte a.pte", ["--output-pte-path is not", "--output-dso-path"]),
         ("export smollm2", ["--output-dso-path"]),
@@ -192,7 +192,7 @@ def test_torchchats_abbreviations_stay_unambiguous():
         ("generate --params-table 8B --random-weights", ["8B is unknown", "Meta-Llama-3-8B"]),
         ("generate smollm2 --distributed", ["--distributed is not", "--quantize"]),
         ("generate --image-prompts a.png b.png", ["--image-prompts is not"]),
-        ("generate --speculate lookup", ["--speculate lookup is not", "off"]),
+        ("generate --speculate always", ["always", "lookup", "off"]),
         ("generate --dynamic-shapes", ["--dynamic-shapes", "generate --help"]),
         ("generate", ["Name a model"]),
         ("generate --num-samples 0", ["--num-samples", "at least 1"]),

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchchat.models.errors import TorchchatError
 from torchchat.runner.bench.report import Report
-from torchchat.runner.cli.parser import model_options
+from torchchat.runner.cli.flags.common import model_options
 
 _LAUNCH = "from torchchat.runner.cli.main import main; raise SystemExit(main())"
 _BESIDE_ARTIFACT = ("device", "dtype", "quantize", "threads", "verbose")  # a recipe may name the GPU

@@ -6,12 +6,12 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from statistics import fmean
 
-from torchchat.models.sampling.settings import Sampling
 from torchchat.runner.api import Model
 from torchchat.runner.bench.memory import driver_memory
+from torchchat.runner.cli.flags.common import sampling_settings
 from torchchat.runner.cli.loading import load_model
 from torchchat.runner.cli.profile import trace_path, tracing
 from torchchat.runner.cli.prompt import read_prompt
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     prompt = _DEFAULT_PROMPT if args.prompt is None else args.prompt
     if args.prompt_file is not None:
         prompt = read_prompt(args.prompt_file)
-    sampling = Sampling(**{field.name: getattr(args, field.name) for field in fields(Sampling)})
+    sampling = sampling_settings(args)
     trace = None if args.profile is None else trace_path(args.profile)
 
     model = load_model(args)

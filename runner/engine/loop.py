@@ -3,56 +3,16 @@
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Literal
 
 from torchchat.models.errors import TorchchatError
-from torchchat.models.sampling.settings import NOT_FINITE, Sampling, noise_key
+from torchchat.models.sampling.settings import NOT_FINITE, noise_key
 from torchchat.models.text.assets import TextAssets
 from torchchat.models.text.stream import TextStream
 from torchchat.models.text.tokenizer import load_tokenizer
 from torchchat.runner.backends.base import Backend
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: Sequence[int]
-    max_new_tokens: int = 200
-    sampling: Sampling = field(default_factory=Sampling)
-    seed: int | None = None
-    sample: int = 0  # samples of one seed differ by this index
-    stop: Sequence[str] = ()
-    ignore_eos: bool = False
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Text that is final, as soon as it is."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class Completion:
-    """The last event. Its times include sampling and whatever the caller did with the pieces."""
-
-    text: str
-    token_ids: list[int]  # without an end-of-sequence token
-    prompt_tokens: int
-    finish_reason: Literal["stop", "length"]
-    seed: int
-    draws: int  # with an end-of-sequence token
-    time_to_first_token_s: float
-    decode_s: float
-
-    @property
-    def total_s(self) -> float:
-        return self.time_to_first_token_s + self.decode_s
-
-    @property
-    def decode_tokens_per_s(self) -> float:
-        return (self.draws - 1) / self.decode_s if self.draws > 1 else 0.0
+from torchchat.runner.engine.events import Completion, Piece, Request
 
 
 class Engine:

@@ -1,0 +1,1 @@
+"""How the values of a quantized matrix are chosen."""

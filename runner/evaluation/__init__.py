@@ -1,0 +1,1 @@
+"""Measures the quality of a model or an artifact."""

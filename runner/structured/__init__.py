@@ -1,0 +1,1 @@
+"""Output that must fit a grammar: JSON Schemas and tool calls."""
