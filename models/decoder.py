@@ -13,7 +13,7 @@ from torchchat.models.config import ModelConfig
 from torchchat.models.matrix import Fusion, Matrix, Project, project_reference, rms_norm, weight
 from torchchat.models.rope import layer_ropes
 
-MakeMatrix = Callable[[str, int, int], Matrix]  # from its attribute's name, rows and columns
+MakeMatrix = Callable[[str, int, int], Matrix]  # from its name (head, blocks.3.qkv), rows and columns
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,10 @@ class Block(nn.Module):
         return hidden + scale * rms_norm(self.kernels.project(x, matrix, fusion), norm, self.config.norm_eps)
 
 
+def _within(module: str, make: MakeMatrix) -> MakeMatrix:
+    return lambda name, rows, columns: make(f"{module}.{name}", rows, columns)
+
+
 class Decoder(nn.Module):
     """Built with empty weights, on torch's current default device."""
 
@@ -104,7 +108,9 @@ class Decoder(nn.Module):
         self.rotations = weight(
             len(layer_ropes(config)[0]), context_length, config.head_dim, dtype=torch.float32
         )
-        self.blocks = nn.ModuleList(Block(config, dtype, make, kernels) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(
+            Block(config, dtype, _within(f"blocks.{layer}", make), kernels) for layer in range(config.layers)
+        )
         self.norm = weight(config.width, dtype=dtype)
         self.head = None if config.tied_head else make("head", config.vocab_size, config.width)
 

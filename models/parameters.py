@@ -8,7 +8,7 @@ from torch import Tensor
 from torchchat.models.decoder import Decoder
 from torchchat.models.rope import layer_ropes, rotation_tables
 
-_BLOCK_MATRICES = {
+BLOCK_MATRICES = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "out": ("self_attn.o_proj",),
     "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
@@ -32,7 +32,7 @@ def checkpoint_names(decoder: Decoder) -> Iterator[tuple[str, tuple[str, ...]]]:
         for name, norm in _BLOCK_NORMS.items():
             if getattr(block, name) is not None:
                 yield f"{ours}.{name}", (f"{theirs}.{norm}.weight",)
-        for name, parts in _BLOCK_MATRICES.items():
+        for name, parts in BLOCK_MATRICES.items():
             yield f"{ours}.{name}", tuple(f"{theirs}.{part}.weight" for part in parts)
             if getattr(block, f"{name}_bias") is not None:
                 yield f"{ours}.{name}_bias", tuple(f"{theirs}.{part}.bias" for part in parts)

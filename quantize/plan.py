@@ -13,6 +13,7 @@ from torchchat.models.decoder import REFERENCE_KERNELS, Decoder
 from torchchat.models.description import Description, StoredGroup
 from torchchat.models.errors import TorchchatError
 from torchchat.models.matrix import Matrix
+from torchchat.models.parameters import BLOCK_MATRICES
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
 from torchchat.quantize.interleaved import InterleavedMatrix
@@ -33,9 +34,19 @@ class Plan:
     device_type: str
     schemes: dict[Role, Scheme | None]
     kept: dict[str, Scheme] = field(default_factory=dict)  # by matrix: formats that the checkpoint brings
+    overrides: dict[str, Scheme | None] = field(default_factory=dict)  # by full name, as in blocks.3.qkv
 
     def scheme(self, matrix: str) -> Scheme | None:
-        return self.kept.get(matrix, self.schemes[_role(matrix)])
+        usual = self.kept.get(matrix.rpartition(".")[2], self.schemes[_role(matrix)])
+        return self.overrides.get(matrix, usual)
+
+    @property
+    def layer_groups(self) -> tuple[tuple[int, ...], ...]:
+        """The layers whose matrices have equal formats, so that one compiled block serves them all."""
+        groups: dict[tuple[Scheme | None, ...], list[int]] = defaultdict(list)
+        for layer in range(self.config.layers):
+            groups[tuple(self.scheme(f"blocks.{layer}.{name}") for name in BLOCK_MATRICES)].append(layer)
+        return tuple(map(tuple, groups.values()))
 
     def decoder(self, tuned: bool) -> Decoder:
         """A decoder on the meta device, with the device's tuned kernels or their plain twins."""
@@ -120,7 +131,7 @@ def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
         tensors = list(module.parameters(recurse=False))
         if isinstance(module, Matrix):
             role = _role(name)
-            form = _format_name(plan.scheme(name.rpartition(".")[2]), plan.dtype)
+            form = _format_name(plan.scheme(name), plan.dtype)
             key = ("head", f"{form}, tied to the embedding") if tied and role == "embedding" else (role, form)
             sizes[key].append((module.rows * module.columns * itemsize, _bytes(tensors)))
         else:
