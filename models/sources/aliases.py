@@ -63,6 +63,7 @@ _LLAMA31_8B = _long(_LLAMA3_8B, 8.0)
 _LLAMA31_70B = _long(_LLAMA3_70B, 8.0)
 _LLAMA32_1B = _tied(_long(_llama(128256, 2048, 8192, 16, 32, 8, 8192, 5e5), 32.0))
 _LLAMA32_3B = _tied(_long(_llama(128256, 3072, 8192, 28, 24, 8, 8192, 5e5), 32.0))
+_GUARD3_1B = replace(_LLAMA32_1B, tied_head=False)
 _GRANITE_3B = _tied(_biased(_llama(49152, 2560, 10240, 32, 32, 32, 128000, 1e7)))
 _GRANITE_8B = _tied(_biased(_llama(49152, 4096, 14336, 36, 32, 8, 128000, 1e7)))
 _GRANITE30_2B = _granite3(2048, 8192, 4096, 1e4)
@@ -112,7 +113,7 @@ KNOWN_MODELS = (
     KnownModel("meta-llama/Llama-3.2-1B", _LLAMA32_1B, ("llama3.2-1b-base",)),
     KnownModel("meta-llama/Llama-3.2-3B-Instruct", _LLAMA32_3B, _chat("llama3.2-3b")),
     KnownModel("meta-llama/Llama-3.2-3B", _LLAMA32_3B, ("llama3.2-3b-base",)),
-    KnownModel("meta-llama/Llama-Guard-3-1B", _LLAMA32_1B, ("llama3-1b-guard", "llama3.2-1b-guard")),
+    KnownModel("meta-llama/Llama-Guard-3-1B", _GUARD3_1B, ("llama3-1b-guard", "llama3.2-1b-guard")),
     KnownModel("meta-llama/Llama-2-7b-chat-hf", _LLAMA2_7B, ("llama2", "llama2-chat", "llama2-7b-chat")),
     KnownModel("meta-llama/Llama-2-7b-hf", _LLAMA2_7B, ("llama2-base", "llama2-7b")),
     KnownModel("meta-llama/Llama-2-13b-chat-hf", _LLAMA2_13B, ("llama2-13b-chat",)),

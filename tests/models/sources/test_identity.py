@@ -25,6 +25,7 @@ from torchchat.quantize.recipe import Recipe
         ("llama3", 8_030_261_248),
         ("llama3.1-70b", 70_553_706_496),
         ("llama3.2-1b", 1_235_814_400),
+        ("llama3-1b-guard", 1_498_482_688),
         ("llama3.2-3b", 3_212_749_824),
         ("llama2", 6_738_415_616),
         ("llama2-13b-chat", 13_015_864_320),
@@ -60,6 +61,22 @@ GRANITE = {
     "residual_multiplier": 0.22,
     "logits_scaling": 16.0,
 }
+GRANITE_2B = GRANITE | {"rope_theta": 5e6, "attention_multiplier": 0.015625, "logits_scaling": 8.0}
+GRANITE_30 = GRANITE | {"rope_theta": 1e4, "max_position_embeddings": 4096}
+LLAMA = {"model_type": "llama", "max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+SCALING = {
+    "rope_type": "llama3",
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+LLAMA31 = LLAMA | {
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 5e5,
+    "rope_scaling": SCALING | {"factor": 8.0},
+}
+LLAMA32 = LLAMA31 | {"rope_scaling": SCALING | {"factor": 32.0}, "tie_word_embeddings": True}
 GEMMA3 = {
     "model_type": "gemma3",
     "text_config": {
@@ -75,7 +92,13 @@ GEMMA3 = {
 @pytest.mark.parametrize(
     ("alias", "sizes", "settings"),
     [
-        ("mistral-7b-v01-instruct", (32000, 4096, 14336, 32, 32), MISTRAL),
+        ("llama2-base", (32000, 4096, 11008, 32, 32), LLAMA),
+        ("llama3.1-base", (128256, 4096, 14336, 32, 32), LLAMA31),
+        ("llama3.2-1b", (128256, 2048, 8192, 16, 32), LLAMA32),
+        ("llama3.2-3b", (128256, 3072, 8192, 28, 24), LLAMA32),
+        ("granite3-8b", (49155, 4096, 12800, 40, 32), GRANITE_30),
+        ("granite3.1-2b", (49155, 2048, 8192, 40, 32), GRANITE_2B),
+        ("mistral-7b-v01-base", (32000, 4096, 14336, 32, 32), MISTRAL),
         ("mistral", (32000, 4096, 14336, 32, 32), MISTRAL | {"rope_theta": 1e6, "sliding_window": None}),
         ("granite3.1-8b", (49155, 4096, 12800, 40, 32), GRANITE),
         (
