@@ -8,8 +8,9 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from torchchat.models.errors import TorchchatError
 from torchchat.models.sources.aliases import STORIES_REPO, STORIES_TOKENIZER_REPO, find_known_model
-from torchchat.models.sources.hub.cache import ModelCache
+from torchchat.models.sources.hub.cache import RECORDS, ModelCache
 from torchchat.models.sources.hub.failures import explain, http_status
+from torchchat.models.sources.hub.resume import fetch_resumably
 from torchchat.models.sources.hub_config import read_config
 from torchchat.models.sources.shards import (
     INDEX_FILE,
@@ -60,12 +61,15 @@ def _reaching(repo: str, first_file: str, token: str | None) -> Iterator[None]:
 
 def _download_stories(name: str, folder: Path, token: str | None, weights: bool, tokenizer: bool) -> Path:
     """These models share one repo, and their tokenizer is in another, so each gets a folder of its own."""
+    checkpoint = folder / f"{name}.pt"
     for repo, file, wanted in (
         (STORIES_TOKENIZER_REPO, "tokenizer.model", tokenizer),
-        (STORIES_REPO, f"{name}.pt", weights),
+        (STORIES_REPO, checkpoint.name, weights),
     ):
         if wanted and not (folder / file).is_file():
             with _reaching(repo, file, token):
+                if file == checkpoint.name:
+                    fetch_resumably(hf_hub_url(repo, file), token, folder / RECORDS, lambda _: checkpoint)
                 hf_hub_download(repo, file, local_dir=folder, token=token)
     return folder
 
@@ -74,9 +78,12 @@ def _download(repo: str, cache: Path, token: str | None, weights: bool, tokenize
     config = Path(hf_hub_download(repo, "config.json", cache_dir=cache, token=token))
     read_config(config)  # Refuses an architecture before its gigabytes.
     folder = config.parent  # Named after the commit, which keeps all the files to one revision.
+    blobs = folder.parents[1] / "blobs"  # where the client's cache keeps a large file, under its SHA-256
 
     def fetch(name: str) -> bool:
         try:
+            if name.endswith((".safetensors", ".bin")) and not (folder / name).exists():
+                fetch_resumably(hf_hub_url(repo, name, revision=folder.name), token, blobs, blobs.joinpath)
             hf_hub_download(repo, name, revision=folder.name, cache_dir=cache, token=token)
         except OSError as error:
             if http_status(error) != 404:  # Mirrors send a bare 404, without the Hub's "EntryNotFound".

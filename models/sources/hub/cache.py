@@ -14,7 +14,7 @@ from torchchat.models.sources.hub_config import read_config
 from torchchat.models.sources.shards import ENTRY_FILES, find_shards
 from torchchat.models.sources.text_files import find_tokenizer
 
-_RECORDS = Path(".cache", "huggingface")
+RECORDS = Path(".cache", "huggingface")  # the Hub client's own, inside a plain folder
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ class ModelCache:
             self._release_shared_files(name)
         for path in filter(Path.exists, downloaded):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        if plain / _RECORDS in downloaded:
-            for folder in (plain / _RECORDS).parent, plain:
+        if plain / RECORDS in downloaded:
+            for folder in (plain / RECORDS).parent, plain:
                 with suppress(OSError):  # it holds something of the user's
                     folder.rmdir()
         return size
@@ -96,8 +96,8 @@ class ModelCache:
 
     def _plain_downloads(self, folder: Path, name: str) -> list[Path]:
         """Only stories models are fetched into a plain folder, where the Hub client records each file."""
-        known, records = find_known_model(name), folder / _RECORDS
-        linked = records.resolve() != self.plain_root.resolve() / name / _RECORDS
+        known, records = find_known_model(name), folder / RECORDS
+        linked = records.resolve() != self.plain_root.resolve() / name / RECORDS
         if linked or not (known and known.is_stories and records.is_dir()):
             return []
         files = (f"{name}.pt", "tokenizer.model")

@@ -4,6 +4,7 @@ import hashlib
 import io
 import shutil
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -27,16 +28,24 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, name, self.headers["Authorization"]))
         body = hub.files.get(name, b"")
         status, code = hub.failures.get(name) or ((200, None) if body else (404, "EntryNotFound"))
+        digest = hashlib.sha256(body).hexdigest()
+        if status == 200 and hub.storage and self.command == "GET" and name.endswith(".safetensors"):
+            status, body = 302, b""
+        if status == 200 and hub.honours_ranges and (wanted := self.headers["Range"]):
+            status, body = 206, body[int(wanted.removeprefix("bytes=").removesuffix("-")) :]
         self.send_response(status)
+        if status == 302:
+            self.send_header("Location", f"http://127.0.0.1:{hub.storage.server_port}/{name}")
         if code:
             self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("ETag", f'"{digest}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        if self.command == "GET" and name == hub.cut:  # Half arrives, and then the Hub refuses the rest.
-            body, hub.cut, hub.failures[name] = body[: len(body) // 2], None, (403, None)
-        if self.command == "GET":
+        if self.command == "GET" and name == hub.cut:  # Half arrives, and the connection drops.
+            body, hub.cut, hub.failures[name] = body[: len(body) // 2], None, hub.after_cut
+        if self.command == "GET" and status < 300:
+            hub.sent[name] += len(body)
             self.wfile.write(body)
 
     do_HEAD = do_GET
@@ -49,6 +58,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, files):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.failures, self.requests, self.cut = files, {}, [], None
+        self.after_cut, self.honours_ranges, self.storage, self.sent = (403, None), True, None, Counter()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def downloads(self):
@@ -236,9 +246,65 @@ def test_a_download_cut_at_half_is_incomplete_until_finished_or_removed(hub, cli
     cli(then, REPO)
     if then == "download":
         assert listed(cli, REPO)[0] == "yes" and len(hub.downloads()) == 2
-        assert (Path(cli("where", REPO).strip()) / shard).read_bytes() == hub.files[shard]
+        assert downloaded(cli, REPO, shard) == hub.files[shard] and hub.sent[shard] == len(hub.files[shard])
     else:
         assert listed(cli, REPO) is None and not list((tmp_path / "cache").glob("models--*"))
+
+
+def downloaded(cli, model, name):
+    return (Path(cli("where", model).strip()) / name).read_bytes()
+
+
+@pytest.fixture
+def shard(hub):
+    hub.cut = max(name for name in hub.files if name.endswith(".safetensors"))
+    return hub.cut
+
+
+def test_a_dropped_connection_goes_on_in_the_same_run(hub, cli, shard):
+    hub.after_cut = None
+    cli("download", REPO)
+    assert downloaded(cli, REPO, shard) == hub.files[shard] and hub.sent[shard] == len(hub.files[shard])
+
+
+@pytest.mark.parametrize("fault", ["the half is damaged", "the mirror ignores ranges"])
+def test_a_half_that_cannot_be_used_is_downloaded_again(hub, cli, shard, tmp_path, fault):
+    cli("download", REPO, status=2)
+    hub.failures.clear()
+    (half,) = tmp_path.rglob("*.incomplete")
+    if fault == "the half is damaged":
+        half.write_bytes(bytes(half.stat().st_size))
+    else:
+        hub.honours_ranges = False
+    cli("download", REPO)
+    assert downloaded(cli, REPO, shard) == hub.files[shard] and not half.exists()
+
+
+def test_the_hubs_storage_gets_the_range_and_not_the_token(hub, cli, shard):
+    hub.cut, hub.storage = None, Hub(hub.files)
+    hub.storage.cut, hub.storage.after_cut = shard, None
+    try:
+        cli("download", REPO, "--hf-token", TOKEN)
+    finally:
+        hub.storage.stop()
+    assert downloaded(cli, REPO, shard) == hub.files[shard]
+    assert hub.storage.sent[shard] == len(hub.files[shard])
+    assert {token for _, _, token in hub.storage.requests} == {None}
+
+
+def test_asking_for_the_clients_fast_transfer_leaves_the_file_to_it(hub, cli, shard, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_XET_HIGH_PERFORMANCE", True)
+    hub.cut = None
+    cli("download", REPO)
+    assert downloaded(cli, REPO, shard) == hub.files[shard] and not list(tmp_path.rglob("*.torchchat.*"))
+
+
+def test_a_stories_model_resumes_too(hub, cli):
+    hub.files, hub.cut = {"stories15M.pt": b"0123456789", "tokenizer.model": b"pieces"}, "stories15M.pt"
+    cli("download", "stories15M", status=2)
+    hub.failures.clear()
+    cli("download", "stories15M")
+    assert downloaded(cli, "stories15M", "stories15M.pt") == b"0123456789" and hub.sent["stories15M.pt"] == 10
 
 
 def test_each_stories_model_is_fetched_and_removed_alone(hub, cli, tmp_path):
