@@ -18,15 +18,17 @@ from torchchat.models.attention.cuda.tiles import (
     store_heads,
     tile_length,
 )
-from torchchat.models.attention.rule import AttentionRule
+from torchchat.models.attention.rule import AttentionRule, HeadNorms
 from torchchat.models.compiling.launching import launchable, pipeline_stages
 
 _STORED_AT_ONCE = 16
 
 
-def attend_many(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache) -> Tensor:
+def attend_many(
+    qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache, norms: HeadNorms | None
+) -> Tensor:
     sequences, tokens = placement.positions.shape
-    arguments = shared_arguments(qkv, rule, placement, cache) | {"tokens": tokens}
+    arguments = shared_arguments(qkv, rule, placement, cache, norms) | {"tokens": tokens}
     grid = (arguments["KV_HEADS"], sequences, triton.cdiv(tokens, _STORED_AT_ONCE))
     launchable(store_in_cache)[grid](**arguments, QUERIES=_STORED_AT_ONCE)
     tile = tile_length(qkv, arguments["WIDTH"])
@@ -43,12 +45,16 @@ def store_in_cache(
     qkv: tl.tensor,
     rotations: tl.tensor,
     variant: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     tokens: tl.tensor,
     VARIED: tl.constexpr,
+    NORMED: tl.constexpr,
+    EPS: tl.constexpr,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     HEADS: tl.constexpr,
@@ -66,8 +72,8 @@ def store_in_cache(
     key = qkv + (row * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * HEAD_DIM
     place = ((tl.load(slots + sequence).to(tl.int64) * KV_HEADS + kv_head) * CONTEXT + position) * HEAD_DIM
     rotations, _ = layer_rule(rotations, variant, VARIED, CONTEXT, HEAD_DIM)
-    angles = load_angles(rotations, position, HEAD_DIM, WIDTH)
-    store_heads(keys + place, real, load_rotated(key, real, angles, HEAD_DIM), HEAD_DIM)
+    angles = load_angles(rotations, position, key_gain, NORMED, HEAD_DIM, WIDTH)
+    store_heads(keys + place, real, load_rotated(key, real, angles, NORMED, EPS, HEAD_DIM), HEAD_DIM)
     store_heads(values + place, real, load_heads(key + KV_HEADS * HEAD_DIM, real, HEAD_DIM, WIDTH), HEAD_DIM)
 
 
@@ -76,6 +82,8 @@ def flash_attention(
     qkv: tl.tensor,
     rotations: tl.tensor,
     variant: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     keys: tl.tensor,
@@ -83,6 +91,8 @@ def flash_attention(
     output: tl.tensor,
     tokens: tl.tensor,
     VARIED: tl.constexpr,
+    NORMED: tl.constexpr,
+    EPS: tl.constexpr,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     HEADS: tl.constexpr,
@@ -100,8 +110,10 @@ def flash_attention(
     position = tl.load(positions + row, token < tokens, -1)
     real = position >= 0
     rotations, window = layer_rule(rotations, variant, VARIED, CONTEXT, HEAD_DIM)
-    angles = load_angles(rotations, position, HEAD_DIM, WIDTH)
-    queries = load_rotated(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM, real, angles, HEAD_DIM)
+    angles = load_angles(rotations, position, query_gain, NORMED, HEAD_DIM, WIDTH)
+    queries = load_rotated(
+        qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM, real, angles, NORMED, EPS, HEAD_DIM
+    )
     first = (tl.load(slots + sequence).to(tl.int64) * KV_HEADS + head // (HEADS // KV_HEADS)) * (
         CONTEXT * HEAD_DIM
     )

@@ -8,16 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from torchchat.models.attention.cache import LayerCache, Placement
-from torchchat.models.attention.rule import AttentionRule
+from torchchat.models.attention.rule import AttentionRule, HeadNorms
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with nothing to see gives no NaN
 
 
 def shared_arguments(
-    qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache
+    qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache, norms: HeadNorms | None
 ) -> dict[str, Any]:
-    """What every attention kernel takes."""
+    """What every attention kernel takes. A tensor that the layer lacks is stood in for by another."""
     _, kv_heads, context_length, head_dim = cache.keys.shape
     return (
         placement._asdict()
@@ -26,7 +26,11 @@ def shared_arguments(
             "qkv": qkv.contiguous(),
             "rotations": rule.rotations,
             "variant": placement.slots if rule.variant is None else rule.variant,
+            "query_gain": norms.query_gain if norms else rule.rotations,
+            "key_gain": norms.key_gain if norms else rule.rotations,
             "VARIED": rule.variant is not None,
+            "NORMED": norms is not None,
+            "EPS": norms.eps if norms else 0.0,
             "SCALE": rule.scale,
             "SOFTCAP": rule.softcap or 0.0,
             "HEADS": qkv.shape[1] // head_dim - 2 * kv_heads,
@@ -86,18 +90,33 @@ def store_heads(starts: tl.tensor, present: tl.tensor, values: tl.tensor, HEAD_D
 
 @triton.jit
 def load_angles(
-    rotations: tl.tensor, positions: tl.tensor, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    gain: tl.tensor,
+    NORMED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For each lane, the factors of itself and of its partner."""
+    """For each lane, the factors of itself and of its partner, with the norm's gains in them."""
     lane = tl.arange(0, WIDTH)[None, :]
     cosines = rotations + tl.maximum(positions, 0)[:, None] * HEAD_DIM + lane % (HEAD_DIM // 2)
     sines = tl.load(cosines + HEAD_DIM // 2)
-    return tl.load(cosines), tl.where(lane < HEAD_DIM // 2, -sines, sines)
+    own, partner = tl.load(cosines), tl.where(lane < HEAD_DIM // 2, -sines, sines)
+    if NORMED:
+        lane = lane.broadcast_to(own.shape)  # or the gains would pass through shared memory
+        own *= tl.load(gain + lane % HEAD_DIM).to(tl.float32)
+        partner *= tl.load(gain + (lane + HEAD_DIM // 2) % HEAD_DIM).to(tl.float32)
+    return own, partner
 
 
 @triton.jit
 def load_rotated(
-    starts: tl.tensor, present: tl.tensor, angles: tl.tuple, HEAD_DIM: tl.constexpr
+    starts: tl.tensor,
+    present: tl.tensor,
+    angles: tl.tuple,
+    NORMED: tl.constexpr,
+    EPS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
     WIDTH: tl.constexpr = angles[0].shape[1]
     lane = tl.arange(0, WIDTH)[None, :]
@@ -105,7 +124,11 @@ def load_rotated(
     partner = tl.load(
         starts[:, None] + (lane + HEAD_DIM // 2) % HEAD_DIM, present[:, None] & (lane < HEAD_DIM), 0.0
     )
-    return (own.to(tl.float32) * angles[0] + partner.to(tl.float32) * angles[1]).to(own.dtype)
+    wide = own.to(tl.float32)
+    rotated = wide * angles[0] + partner.to(tl.float32) * angles[1]
+    if NORMED:
+        rotated *= tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / HEAD_DIM + EPS)
+    return rotated.to(own.dtype)
 
 
 @triton.jit
