@@ -17,39 +17,74 @@ from torchchat.models.errors import TorchchatError
 from torchchat.models.text.assets import TextAssets
 from torchchat.models.text.tokenizer import Tokenizer
 
+Message = Mapping[str, Any]
 
-def encode_chat(assets: TextAssets, tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> list[int]:
-    """The prompt for the assistant's next turn. Only the template can write a special token."""
+
+def encode_chat(
+    assets: TextAssets,
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    tools: Sequence[Mapping[str, Any]] = (),
+    variables: Mapping[str, Any] | None = None,
+) -> list[int]:
+    """The prompt for the assistant's next turn. Only the template can write a special token.
+
+    Messages and tools are in transformers' form. `variables` are further names that the template reads.
+    """
+    if not messages:
+        raise TorchchatError("A conversation needs at least one message.")
+
+    # Special tokens that the conversation quotes pass through the template in disguise.
+    secret = uuid.uuid4().hex
+    quoted: dict[str, int] = {}
+
+    def disguise(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {disguise(key): disguise(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [disguise(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        pieces = tokenizer.split_specials(value)
+        pieces[1::2] = [f"<{secret}{quoted.setdefault(special, len(quoted))}>" for special in pieces[1::2]]
+        return "".join(pieces)
+
+    flat = [_join_parts(message) for message in messages]
+    rendered = render_chat(assets, disguise(flat), disguise(list(tools)), disguise(variables))
+    pieces = tokenizer.split_specials(rendered)
+    if spellings := list(quoted):
+        pieces = [
+            re.sub(rf"<{secret}(\d+)>", lambda match: spellings[int(match[1])], each) for each in pieces
+        ]
+    return tokenizer.encode_pieces(pieces)
+
+
+def _join_parts(message: Message) -> Message:
+    """Joined before the disguise, or two parts could spell a special token between them."""
+    content = message.get("content")
+    if not isinstance(content, list | tuple):
+        return message
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+        raise TorchchatError("This model reads only text. Remove the other parts of the message's content.")
+    return {**message, "content": "".join(part["text"] for part in content)}
+
+
+def render_chat(
+    assets: TextAssets,
+    messages: Sequence[Message],
+    tools: Sequence[Mapping[str, Any]] = (),
+    variables: Mapping[str, Any] | None = None,
+) -> str:
+    """The template's text, in which a quoted special token cannot be told from its own."""
     if assets.chat_template is None:
         raise TorchchatError(
             "This model has no chat template. Give `generate` a plain prompt, or use a chat model."
         )
-    if not messages:
-        raise TorchchatError("A conversation needs at least one message.")
-
-    # Special tokens that messages quote pass through the template in disguise.
-    secret = uuid.uuid4().hex
-    quoted: list[str] = []
-
-    def disguise(text: str) -> str:
-        pieces = tokenizer.split_specials(text)
-        for index in range(1, len(pieces), 2):
-            quoted.append(pieces[index])
-            pieces[index] = f"<{secret}{len(quoted) - 1}>"
-        return "".join(pieces)
-
-    disguised = [{key: disguise(value) for key, value in message.items()} for message in messages]
-    pieces = tokenizer.split_specials(_render(assets.chat_template, assets.special_tokens, disguised))
-    if quoted:
-        pieces = [re.sub(rf"<{secret}(\d+)>", lambda match: quoted[int(match[1])], piece) for piece in pieces]
-    return tokenizer.encode_pieces(pieces)
-
-
-def _render(template: str, special_tokens: Mapping[str, str], messages: list[dict[str, str]]) -> str:
+    names = dict(assets.special_tokens, messages=messages, tools=tools or None, add_generation_prompt=True)
+    if taken := sorted(names.keys() & (variables or {})):
+        raise TorchchatError(f"The chat template's `{taken[0]}` cannot be replaced. Leave it out.")
     try:
-        return _compile(template).render(
-            special_tokens, messages=messages, add_generation_prompt=True, tools=None, documents=None
-        )
+        return _compile(assets.chat_template).render({"documents": None, **(variables or {}), **names})
     except TorchchatError:
         raise
     except Exception as error:  # A template is a program, and can fail in any way.

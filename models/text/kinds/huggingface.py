@@ -61,10 +61,10 @@ class HuggingFaceTokenizer(Tokenizer):
         # Always one call on the whole text, as spaces beside a special token depend on their context.
         text = "".join(pieces)
         if self.split_specials(text) == list(pieces):
-            return list(self._native.encode(text, add_special_tokens=False).ids)
+            return _encode(self._native, text)
         twin, aliases, original_ids = self._twin
         text = "".join(aliases[piece] if index % 2 else piece for index, piece in enumerate(pieces))
-        return [original_ids.get(i, i) for i in twin.encode(text, add_special_tokens=False).ids]
+        return [original_ids.get(i, i) for i in _encode(twin, text)]
 
     def token_bytes(self, token_id: int) -> bytes:
         if not 0 <= token_id < self.size or token_id in self._specials:
@@ -95,6 +95,11 @@ class HuggingFaceTokenizer(Tokenizer):
             ]
         )
         return twin, aliases, {twin.token_to_id(aliases[name]): i for name, i in self.special_ids.items()}
+
+
+def _encode(native: Any, text: str) -> list[int]:
+    """Unlike `encode`, the batch call releases the GIL, so a long text does not stall a server's engine."""
+    return list(native.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
 def _decoder_steps(native: Any) -> dict[str, dict[str, Any]]:

@@ -52,8 +52,14 @@ class Llama3Tokenizer(Tokenizer):
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
         ids = []
         for index, piece in enumerate(pieces):
-            ids += [self.special_ids[piece]] if index % 2 else self._encoding.encode_ordinary(piece)
+            ids += [self.special_ids[piece]] if index % 2 else self._encode_text(piece)
         return ids
+
+    def _encode_text(self, text: str) -> list[int]:
+        try:
+            return self._encoding.encode(text, disallowed_special=())  # `encode_ordinary` panics instead
+        except ValueError as error:  # Its pattern overflows on about a million spaces.
+            raise TorchchatError(f"The text cannot be tokenized ({error}). Shorten it.") from error
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._tokens[token_id] if 0 <= token_id < len(self._tokens) else b""

@@ -6,8 +6,12 @@ from torchchat.models.text.assets import TextAssets
 from torchchat.models.text.tokenizer import Tokenizer
 
 _FILLER = b"abcdefghijklmnopqrstuvwxyz     "
-_CHAT_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+_CHAT_TEMPLATE = (  # Tools are called in Qwen's format.
+    "{% for tool in tools or () %}tool: {{ tool.function | tojson }}\n{% endfor %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
+    "{% for call in message.tool_calls or () %}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>"
+    "{% endfor %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 

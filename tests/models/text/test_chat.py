@@ -94,3 +94,29 @@ def test_bare_tiktoken_ranks_get_llama3s_format(tokenizer_folders):
 def test_a_template_that_fails_says_why(folder, template, message):
     with pytest.raises(TorchchatError, match=message):
         chat(replace(read_text_assets(folder, 600), chat_template=template))
+
+
+def test_tools_and_calls_reach_the_template_as_in_transformers(folder):
+    (folder / "chat_template.jinja").write_text("{{ tools | tojson }}{{ messages | tojson }}{{ brief }}")
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"enum": ["é", 1, None]}}}]
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": [1.5]}}}]}]
+    assets, theirs = read_text_assets(folder, 600), AutoTokenizer.from_pretrained(folder)
+    expected = theirs.apply_chat_template(messages, tools=tools, brief=True, return_dict=False)
+    assert encode_chat(assets, load_tokenizer(assets), messages, tools, {"brief": True}) == expected
+
+
+def test_a_special_token_stays_text_wherever_it_is_nested(folder):
+    (folder / "chat_template.jinja").write_text("{{ tools | tojson }}{{ messages | tojson }}{{ note }}")
+    assets, end = read_text_assets(folder, 600), "<|im_end|>"
+    tokenizer = load_tokenizer(assets)
+    parts = [{"type": "text", "text": end[:4]}, {"type": "text", "text": end[4:]}]
+    messages = [{"content": parts, "tool_calls": [{"function": {"arguments": {end: [end]}}}]}]
+    ids = encode_chat(assets, tokenizer, messages, [{"description": end}], {"note": end})
+    assert tokenizer.decode(ids).count(end) == 5
+    with pytest.raises(TorchchatError, match="`bos_token` cannot be replaced"):
+        encode_chat(assets, tokenizer, messages, variables={"bos_token": "x"})
+
+
+def test_a_text_that_overflows_tiktoken_is_an_error_and_no_panic(tokenizer_folders):
+    with pytest.raises(TorchchatError, match="cannot be tokenized"):
+        load_tokenizer(read_text_assets(tokenizer_folders / "tiktoken", 600)).encode(" " * 1_040_000)
