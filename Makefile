@@ -8,17 +8,24 @@ TORCH := torch==2.13.0
 MAKERS := llama-models==0.3.0 mistral-common==1.13.1
 BIN := $(VENV)/bin
 
-.PHONY: run test
+.PHONY: run test lint pytest install-test
 
 run: $(VENV)/.run
 	$(BIN)/python torchchat.py export $(MODEL) --output-dso-path model.so
 	$(BIN)/python torchchat.py generate --dso-path model.so --prompt "$(PROMPT)"
 
-test: $(VENV)/.test
+# With -j2, these two overlap, as do the two installs.
+test: lint pytest
+
+lint: install-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: install-test
 	$(BIN)/python -m pytest
+
+install-test: $(VENV)/.test $(VENV)/.makers
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -33,5 +40,8 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 $(VENV)/.test: $(VENV)/.run
 	extra=$$($(BIN)/python -c 'import torch; print("dev" if torch.version.cuda else "test")') && \
 	$(BIN)/python -m pip install $(TORCH) --editable ".[$$extra]"
+	touch $@
+
+$(VENV)/.makers: Makefile | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/makers $(MAKERS)
 	touch $@
