@@ -24,9 +24,8 @@ from torchchat.models.compiling.launching import await_predecessor, can_chain, l
 
 _PROGRAMS = 256  # about two for each multiprocessor
 _MOST_SPLITS = 32
-_PER_ROW = 2
+_PER_ROW = 4
 _QUERIES = 16
-_WARPS = 4
 
 
 def attend_step(
@@ -37,7 +36,8 @@ def attend_step(
     queries = max(_QUERIES, triton.next_power_of_2(heads // kv_heads))
     tile = tile_length(qkv, width)
     workers = max(_PROGRAMS // kv_heads, _PER_ROW * rows)
-    splits = triton.next_power_of_2(min(workers, 1 + triton.cdiv(arguments["CONTEXT"], tile), _MOST_SPLITS))
+    tiles = 1 + triton.cdiv(arguments["CONTEXT"], tile)
+    splits = triton.next_power_of_2(min(workers, tiles, _MOST_SPLITS, max(8, _PROGRAMS // rows)))
     sharing = {
         "mixes": qkv.new_empty(rows * heads * splits, width, dtype=torch.float32),
         "log_masses": qkv.new_empty(rows * heads * splits, dtype=torch.float32),
@@ -50,7 +50,7 @@ def attend_step(
         "CHAINED": can_chain(qkv),
     }
     launchable(chained_attend_in_splits)[kv_heads, sharing["WORKERS"], 1](
-        **arguments, **sharing, QUERIES=queries, num_warps=_WARPS, num_stages=1
+        **arguments, **sharing, QUERIES=queries, num_warps=max(4, width // 32), num_stages=1
     )
     output = qkv.new_empty(rows, heads * arguments["HEAD_DIM"])
     needed = ("variant", "positions", "slots", "VARIED", "HEADS", "CONTEXT", "HEAD_DIM", "WIDTH")
@@ -97,17 +97,20 @@ def chained_attend_in_splits(
     ROW_LENGTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM
     kv_head, worker = tl.program_id(0), tl.program_id(1)
     release_successor(CHAINED)
-    rotations, window = layer_rule(rotations, variant, VARIED, CONTEXT, HEAD_DIM)
-    all_positions, all_slots, ranks, all_splits = share_out(
-        positions, slots, window, ROWS, ROOM, TEAM, TILE, WORKERS, SPLITS
+    rotations, _ = layer_rule(rotations, variant, VARIED, CONTEXT, HEAD_DIM)
+    every = tl.arange(0, ROOM)
+    all_positions, all_slots = (
+        tl.load(positions + every, every < ROWS, -1),
+        tl.load(slots + every, every < ROWS),
     )
+    window = tl.load(variant + 1) if VARIED else CONTEXT
+    ranks, all_splits = share_out(all_positions, all_slots, window, TEAM, TILE, WORKERS, SPLITS)
     finished = tl.cumsum(all_splits) <= worker
     leader = tl.sum(finished.to(tl.int32))
     if leader == ROOM:
         return
     split, splits = worker - tl.sum(tl.where(finished, all_splits, 0)), pick(all_splits, leader)
     position, rank = pick(all_positions, leader), pick(ranks, leader)
-    every = tl.arange(0, ROOM)
     size = tl.sum(((every - ranks + ranks // TEAM * TEAM == leader) & (all_positions >= 0)).to(tl.int32))
     first = (pick(all_slots, leader).to(tl.int64) * KV_HEADS + kv_head) * (CONTEXT * HEAD_DIM)
     keys, values = keys + first, values + first
@@ -200,10 +203,13 @@ def chained_merge_attention(
     row = tl.program_id(1)
     head = row * HEADS + tl.program_id(0) + tl.arange(0, 1)
     release_successor(CHAINED)
-    window = tl.load(variant + 1) if VARIED else CONTEXT
-    all_positions, _, ranks, all_splits = share_out(
-        positions, slots, window, ROWS, ROOM, TEAM, TILE, WORKERS, SPLITS
+    every = tl.arange(0, ROOM)
+    all_positions, all_slots = (
+        tl.load(positions + every, every < ROWS, -1),
+        tl.load(slots + every, every < ROWS),
     )
+    window = tl.load(variant + 1) if VARIED else CONTEXT
+    ranks, all_splits = share_out(all_positions, all_slots, window, TEAM, TILE, WORKERS, SPLITS)
     real = pick(all_positions, row) >= 0
     splits = tl.where(real, pick(all_splits, row - pick(ranks, row) % TEAM), 0)
     await_predecessor(CHAINED)

@@ -11,21 +11,21 @@ import triton.language as tl
 
 @triton.jit
 def share_out(
-    positions: tl.tensor,
-    slots: tl.tensor,
+    position: tl.tensor,
+    slot: tl.tensor,
     window: tl.tensor,
-    ROWS: tl.constexpr,
-    ROOM: tl.constexpr,
     TEAM: tl.constexpr,
     TILE: tl.constexpr,
     WORKERS: tl.constexpr,
     SPLITS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """For each of ROOM rows: its position, its slot, its rank in its run, and the splits that it leads."""
-    row = tl.arange(0, ROOM)
-    position = tl.load(positions + row, row < ROWS, -1)
-    slot = tl.load(slots + row, row < ROWS, 0)
-    continues = (slot == tl.load(slots + row - 1, (row > 0) & (row < ROWS), -1)) & (position >= 0)
+) -> tuple[tl.tensor, tl.tensor]:
+    """For each row: its rank in its run, and how many splits it leads.
+
+    Torch takes a pointer to be written if it goes into a call whose results make up a store's address. So
+    the caller loads the arguments.
+    """
+    row = tl.arange(0, position.shape[0])
+    continues = (slot == tl.gather(slot, tl.maximum(row - 1, 0), 0)) & (position >= 0)
     rank = row - tl.associative_scan(tl.where(continues, 0, row), 0, _larger)
     # Even as padding the first row leads, so that some program waits for the kernel before.
     leads = (rank % TEAM == 0) & ((position >= 0) | (row == 0))
@@ -33,7 +33,7 @@ def share_out(
     tiles = tl.where(leads, 1 + tl.cdiv(cached, TILE), 0)
     spare = WORKERS - tl.sum(leads.to(tl.int32))
     splits = tl.minimum(1 + tiles * spare // tl.sum(tiles), tl.minimum(tiles, SPLITS))
-    return position, slot, rank, splits
+    return rank, splits
 
 
 @triton.jit
