@@ -8,9 +8,17 @@ from torch import Tensor, nn
 
 from torchchat.models.attention import reference
 from torchchat.models.attention.cache import LayerCache, Placement
-from torchchat.models.attention.rule import Attend, AttentionRule, soft_cap
+from torchchat.models.attention.rule import Attend, AttendNormed, AttentionRule, HeadNorms, soft_cap
 from torchchat.models.config import ModelConfig
-from torchchat.models.matrix import Fusion, Matrix, Project, project_reference, rms_norm, weight
+from torchchat.models.matrix import (
+    AddNormed,
+    Fusion,
+    Matrix,
+    Project,
+    add_normed_reference,
+    project_reference,
+    weight,
+)
 from torchchat.models.rope import layer_ropes
 
 MakeMatrix = Callable[[str, int, int], Matrix]  # from its name (head, blocks.3.qkv), rows and columns
@@ -21,6 +29,8 @@ class Kernels:
     project: Project
     attend: Attend
     activation_dtype: torch.dtype | None = None  # None: the model's own
+    attend_normed: AttendNormed | None = None  # None: the heads are normed first, for `attend`
+    add_normed: AddNormed = add_normed_reference
 
 
 REFERENCE_KERNELS = Kernels(project_reference, reference.attend)
@@ -60,7 +70,7 @@ class Block(nn.Module):
         qkv = project(hidden, self.qkv, Fusion(self.attention_norm, config.norm_eps, self.qkv_bias))
         scale = config.attention_scale or config.head_dim**-0.5
         rule = AttentionRule(rotations, scale, config.attention_softcap, self.variant)
-        attended = self.kernels.attend(self._norm_heads(qkv), rule, placement, cache)
+        attended = self._attend(qkv, rule, placement, cache)
         hidden = self._add(
             hidden, attended, self.out, Fusion(bias=self.out_bias, upcoming=self.gate_up), self.out_norm
         )
@@ -70,22 +80,22 @@ class Block(nn.Module):
         gated = project(hidden, self.gate_up, gate)
         return self._add(hidden, gated, self.down, Fusion(bias=self.down_bias), self.down_norm)
 
-    def _norm_heads(self, qkv: Tensor) -> Tensor:
-        if self.query_norm is None or self.key_norm is None:
-            return qkv
-        # One expression over all heads, values included, compiles to one kernel.
-        heads = qkv.unflatten(1, (-1, self.config.head_dim))
-        head = torch.arange(heads.shape[1], device=qkv.device)[:, None]
-        gain = torch.where(head < self.config.heads, self.query_norm, self.key_norm)
-        is_value = head >= self.config.heads + self.config.kv_heads
-        return torch.where(is_value, heads, rms_norm(heads, gain, self.config.norm_eps)).flatten(1)
+    def _attend(self, qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache) -> Tensor:
+        if self.query_norm is not None and self.key_norm is not None:
+            norms = HeadNorms(self.query_norm, self.key_norm, self.config.norm_eps)
+            if self.kernels.attend_normed:
+                return self.kernels.attend_normed(qkv, rule, placement, cache, norms)
+            qkv = norms.apply(qkv, self.config.kv_heads)
+        return self.kernels.attend(qkv, rule, placement, cache)
 
     def _add(self, hidden: Tensor, x: Tensor, matrix: Matrix, fusion: Fusion, norm: Tensor | None) -> Tensor:
         """Add a product to the residual stream, in the product's own kernel unless a norm comes between."""
         scale = self.config.residual_scale
         if norm is None:
             return self.kernels.project(x, matrix, replace(fusion, scale=scale, residual=hidden))
-        return hidden + scale * rms_norm(self.kernels.project(x, matrix, fusion), norm, self.config.norm_eps)
+        return self.kernels.add_normed(
+            hidden, self.kernels.project(x, matrix, fusion), norm, self.config.norm_eps, scale
+        )
 
 
 def _within(module: str, make: MakeMatrix) -> MakeMatrix:

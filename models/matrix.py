@@ -46,6 +46,13 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * gain
 
 
+AddNormed = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
+
+
+def add_normed_reference(hidden: Tensor, x: Tensor, gain: Tensor, eps: float, scale: float) -> Tensor:
+    return hidden + scale * rms_norm(x, gain, eps)
+
+
 @dataclass(frozen=True)
 class Fusion:
     """What surrounds a product, in order: norm, (product), bias, gate, scale, residual, cast."""

@@ -30,6 +30,8 @@ def choose_tiling(rows: int, row_bytes: int, bits: int, group_size: int) -> Tili
         return Tiling(8, 2, 4 if many_scales else 5, 255)
     if one_wave and bits == 8 and row_bytes <= 16384:
         return Tiling(8, 4, 8, 255)
+    if bits == 16 and row_bytes <= 5120 and not one_wave:  # four warps would half waste their last step
+        return Tiling(4, 2, 5, 168)
     if row_bytes <= 8192:
         return Tiling(8, 4, 4, 128 if one_wave else 255)
     return Tiling(4, 8, 4, 255)
