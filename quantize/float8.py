@@ -33,8 +33,12 @@ class Float8Matrix(Matrix):
         codes = rounded.view(torch.uint8).to(self.packing.word) - 128
         return {"words": self.packing.pack(codes), "scales": scales}
 
+    def rounds(self, x: Tensor) -> bool:
+        """Whether these activations become e4m3 too, with a scale for each token."""
+        return not statically_known_true(x.shape[0] <= MOST_TOKENS_UNROUNDED)
+
     def operand(self, x: Tensor) -> Tensor:
-        if statically_known_true(x.shape[0] <= MOST_TOKENS_UNROUNDED):
+        if not self.rounds(x):
             return x
         rounded, scales = _round_rows(x)
         return (rounded.float() * scales).to(x.dtype)

@@ -20,6 +20,7 @@ from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.kernels.cuda.fragments import sum_buckets
 from torchchat.quantize.kernels.cuda.stored import stored_arguments
 from torchchat.quantize.kernels.cuda.tiles import (
+    activate,
     element_sums,
     load_groups,
     load_vector,
@@ -39,7 +40,7 @@ def serves(x: Tensor, matrix: Matrix) -> bool:
 
 
 def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
-    stored = stored_arguments(matrix)
+    stored = {"FLOAT8": False} | stored_arguments(matrix)
     tiling = choose_tiling(
         matrix.rows, stored["PADDED"] * stored["BITS"] // 8, stored["BITS"], stored["GROUP"]
     )
@@ -102,6 +103,7 @@ def chained_vector_product(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     ASYMMETRIC: tl.constexpr,
+    FLOAT8: tl.constexpr,
     GAIN: tl.constexpr,
     BIAS: tl.constexpr,
     RESIDUAL: tl.constexpr,
@@ -119,13 +121,16 @@ def chained_vector_product(
 ) -> None:
     DTYPE: tl.constexpr = x.dtype.element_ty
     FLOAT16: tl.constexpr = DTYPE == tl.float16
+    INTEGER: tl.constexpr = BITS < 16 and not FLOAT8
     PLANES: tl.constexpr = 16 // BITS
     PARTS: tl.constexpr = max(1, 32 * PLANES // GROUP) if BITS < 16 else 1  # groups in a segment
     STEPS: tl.constexpr = (PADDED * BITS + WARPS * 4096 - 1) // (WARPS * 4096)
     BANDS: tl.constexpr = OWN_ROWS // 4
     # bfloat16's subnormals are so small that the vector is lifted, to keep the products normal.
     LIFT: tl.constexpr = 1.0 if FLOAT16 or BITS == 16 else 2.0**64
-    FIELD_TO_CODE: tl.constexpr = 2.0**24 if FLOAT16 else 2.0**69
+    FIELD_TO_CODE: tl.constexpr = (
+        (2.0**8 if FLOAT16 else 2.0**56) if FLOAT8 else (2.0**24 if FLOAT16 else 2.0**69)
+    )
 
     # The weights do not depend on the kernel before, so they load while it ends.
     release_successor(CHAINED)
@@ -151,6 +156,9 @@ def chained_vector_product(
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     exists = output < (ROWS // 2 if GATED else ROWS)
     added = tl.load(residual + output, exists) if RESIDUAL else 0.0
+    row_scales = (
+        tl.load(scales + matrix_row(tl.arange(0, OWN_ROWS), ROWS, OWN_ROWS, GATED)) if FLOAT8 else 1.0
+    )
     if PREFETCH_BYTES > 0:
         start = upcoming.to(tl.pointer_type(tl.int8)) + PREFETCH_FROM + tl.program_id(0) * PREFETCH_BYTES
         prefetch(start, PREFETCH_BYTES, CHAINED)
@@ -171,11 +179,11 @@ def chained_vector_product(
         for index in tl.static_range(PLANES):
             plane = vectors[step][index] * early
             planes += (plane * gains[step][index] if GAIN else plane,)
-        elements = element_sums(planes, PARTS) * (1 / LIFT) if BITS < 16 else 0.0
+        elements = element_sums(planes, PARTS) * (1 / LIFT) if INTEGER else 0.0
         for index in tl.static_range(step * BANDS, (step + 1) * BANDS):
             scale, zero = groups[index]
-            sums = multiply_tile(tiles[index], planes, BITS, PARTS)
-            if BITS < 16:
+            sums = multiply_tile(tiles[index], planes, BITS, PARTS, FLOAT8)
+            if INTEGER:
                 offset = tl.cast(zero, tl.float32) + (1 << BITS - 1)
                 sums = (sums * FIELD_TO_CODE - offset * elements) * scale.to(tl.float32)
             totals += (settle(sums if step == 0 else sums + totals[index - BANDS], CHAINED),)
@@ -205,13 +213,13 @@ def chained_vector_product(
         total = totals[(STEPS - 1) * BANDS + band]
         stacked = tl.where(tl.arange(0, BANDS)[:, None, None] == band, total[None, :, :], stacked)
     result = sum_buckets(stacked.reshape(BANDS * PARTS, WARPS * 32), PARTS)
+    if FLOAT8:
+        result = result * FIELD_TO_CODE * row_scales
     if GAIN:
         result *= _inverse_rms(squares, COLUMNS, EPS) / (early.to(tl.float32) if FLOAT16 else 1.0)
     if BIAS:
         result += tl.load(bias + matrix_row(tl.arange(0, OWN_ROWS), ROWS, OWN_ROWS, GATED))
     if GATED:
         gate, up = result.reshape(OUTPUTS, 2).split()
-        # GELU's tanh form, as a sigmoid; the factor is 2 * sqrt(2 / pi).
-        argument = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-        result = gate * tl.sigmoid(argument) * up
+        result = activate(gate, GELU) * up
     tl.store(y + output, result * SCALE + added, exists)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torchchat.models.matrix import Matrix
+from torchchat.quantize.float8 import Float8Matrix
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
 
 
@@ -16,6 +17,17 @@ def stored_arguments(matrix: Matrix) -> dict[str, Any]:
             | shape
             | {"PADDED": matrix.columns, "BITS": 16, "GROUP": matrix.columns, "ASYMMETRIC": False}
         )
+    if isinstance(matrix, Float8Matrix):
+        return shape | {
+            "words": matrix.words,
+            "scales": matrix.scales,
+            "zeros": matrix.scales,
+            "PADDED": matrix.padded_columns,
+            "BITS": 8,
+            "GROUP": matrix.padded_columns,
+            "ASYMMETRIC": False,
+            "FLOAT8": True,  # for this format alone, so that a kernel which cannot read it refuses it
+        }
     assert isinstance(matrix, IntegerMatrix)
     return shape | {
         "words": matrix.words,

@@ -96,8 +96,17 @@ def load_vector(
 
 
 @triton.jit
+def float8_fields(quarters: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """One plane's e4m3 bytes as 16-bit floats: 2**-8 of their values in float16, and 2**-120 in bfloat16."""
+    SHIFT: tl.constexpr = 7 if DTYPE == tl.float16 else 4  # lines the exponents up
+    signs = quarters if PLANE else quarters << 8
+    magnitudes = quarters >> 8 - SHIFT if PLANE else quarters << SHIFT
+    return signs & ~0x7FFF7FFF | magnitudes & 0x7F007F << SHIFT
+
+
+@triton.jit
 def multiply_tile(
-    quarters: tl.tensor, planes: tl.tuple, BITS: tl.constexpr, PARTS: tl.constexpr
+    quarters: tl.tensor, planes: tl.tuple, BITS: tl.constexpr, PARTS: tl.constexpr, FLOAT8: tl.constexpr
 ) -> tl.tensor:
     """Each bucket's sum of field times element.
 
@@ -114,7 +123,9 @@ def multiply_tile(
             for plane in tl.static_range(PLANES):
                 if plane * PARTS // PLANES == part and plane * BITS % 8 == 4 * high:
                     fields = quarters
-                    if BITS < 16:
+                    if FLOAT8:
+                        fields = float8_fields(quarters, plane, planes[0].dtype)
+                    elif BITS < 16:
                         fields = (
                             quarters >> plane * BITS // 8 * 8 & ((1 << BITS) - 1 << 4 * high) * both_halves
                         )
@@ -139,3 +150,9 @@ def element_sums(planes: tl.tuple, PARTS: tl.constexpr) -> tl.tensor:
             products = tl.dot(ones, planes[plane].permute(0, 2, 1), products)
         sums += diagonals(products, part, PARTS)
     return sums
+
+
+@triton.jit
+def activate(gate: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """SiLU, or GELU's tanh form as a sigmoid, whose factor is 2 * sqrt(2 / pi)."""
+    return gate * tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate) if GELU else gate)
