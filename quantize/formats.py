@@ -7,8 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchchat.models.matrix import Matrix, weight
+from torchchat.quantize.methods.rounding import Quantized, spanning_grid, stack_rows
+from torchchat.quantize.methods.search import search_grid
 from torchchat.quantize.packing import Packing
-from torchchat.quantize.rounding import Quantized, round_to_nearest
+from torchchat.quantize.scheme import Method
+
+# Values quantized at once: a CPU wants them in its cache, a GPU wants few launches.
+_BLOCK_VALUES = {"cpu": 1 << 18, "cuda": 1 << 25}
 
 
 class FloatMatrix(Matrix):
@@ -30,6 +35,7 @@ class IntegerMatrix(Matrix):
     """
 
     int8_activations = False
+    method: Method = "nearest"
 
     def __init__(self, rows: int, columns: int, packing: Packing, group_size: int, symmetric: bool) -> None:
         super().__init__(rows, columns)
@@ -58,17 +64,35 @@ class IntegerMatrix(Matrix):
     def _select(self, stored: Tensor, rows: Tensor | slice) -> Tensor:
         return stored[rows]
 
+    def quantize(self, values: Tensor, importance: Tensor | None = None) -> Quantized:
+        """`[any rows, columns]`, on grids that are searched if each column's `importance` is given."""
+        bits, symmetric = self.packing.bits, self.zeros is None
+        parts = []
+        for block in values.split(block_rows(values)):
+            groups = self._grouped(block)
+            if importance is None:
+                grid = spanning_grid(groups, bits, symmetric)
+            else:
+                grid = search_grid(groups, self._grouped(importance), bits, symmetric)
+            parts.append(grid.nearest(groups, bits))
+        return stack_rows(parts)
+
+    def _grouped(self, values: Tensor) -> Tensor:
+        padded = F.pad(values.float(), (0, self.padded_columns - self.columns))
+        return torch.unflatten(padded, -1, (self.groups, -1))
+
     def encode(self, values: Tensor) -> dict[str, Tensor]:
-        groups = F.pad(values.float(), (0, self.padded_columns - self.columns)).unflatten(
-            1, (self.groups, -1)
-        )
-        return self.store(round_to_nearest(groups, self.packing.bits, symmetric=self.zeros is None))
+        return self.store(self.quantize(values))
 
     def store(self, quantized: Quantized) -> dict[str, Tensor]:
         """Like `encode`, for values that are chosen already."""
         codes, scales, zeros = quantized
         stored = {"words": self.packing.pack(codes.flatten(1)), "scales": scales[..., 0]}
         return stored if zeros is None else stored | {"zeros": zeros[..., 0]}
+
+
+def block_rows(values: Tensor) -> int:
+    return max(1, _BLOCK_VALUES[values.device.type] // values.shape[1])
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -12,8 +12,9 @@ from torchchat.models.sources.checkpoint import CheckpointWeights
 from torchchat.models.sources.formats.stored import Codes, Stored
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.formats import IntegerMatrix
-from torchchat.quantize.recipe import Recipe, Scheme
-from torchchat.quantize.rounding import Quantized
+from torchchat.quantize.methods.rounding import Quantized
+from torchchat.quantize.recipe import Recipe
+from torchchat.quantize.scheme import Scheme
 
 _GROUP_SIZES = (128, 64, 32)  # A longer group is split, and its scale repeated.
 _SMALLEST_SCALE = 2.0**-24
@@ -34,7 +35,7 @@ def kept_schemes(decoder: Decoder, source: ModelSource, recipe: Recipe) -> dict[
         for size in _GROUP_SIZES:
             suits = asked in (None, Scheme(4, None, False), Scheme(4, size, False))
             if suits and (all if asked is None else any)(_fits(part, size) for part in parts):
-                schemes[name] = Scheme(4, size, symmetric=False)
+                schemes[name] = Scheme(4, size, symmetric=False, asked_method=asked.method if asked else None)
                 break
     return schemes
 

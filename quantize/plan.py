@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from types import ModuleType
 
 import torch
-from torch import nn
 
 from torchchat.models.config import ModelConfig, Role
 from torchchat.models.decoder import REFERENCE_KERNELS, Decoder
@@ -15,11 +14,14 @@ from torchchat.models.errors import TorchchatError
 from torchchat.models.matrix import Matrix
 from torchchat.models.parameters import BLOCK_MATRICES
 from torchchat.models.sources.source import ModelSource
+from torchchat.quantize.float8 import Float8Matrix
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
 from torchchat.quantize.interleaved import InterleavedMatrix
 from torchchat.quantize.kept import kept_schemes, source_notices
 from torchchat.quantize.kernels.packings import packing_for
-from torchchat.quantize.recipe import Recipe, Scheme
+from torchchat.quantize.mixing import ruled_schemes, stored_bytes, widened_schemes
+from torchchat.quantize.recipe import Recipe
+from torchchat.quantize.scheme import Scheme
 
 DEFAULT_CONTEXT_LIMIT = 8192
 
@@ -62,12 +64,14 @@ class Plan:
         scheme = self.scheme(name)
         if scheme is None:
             return FloatMatrix(rows, columns, getattr(torch, self.dtype))
+        if scheme.floating:
+            return Float8Matrix(rows, columns)
         group_size = scheme.group_size or 0
         packing = packing_for(self.device_type, scheme.bits, group_size)
         interleaved = self.device_type == "cpu" and packing.planes == 4
         form = InterleavedMatrix if interleaved else IntegerMatrix
         matrix = form(rows, columns, packing, group_size, scheme.symmetric)
-        matrix.int8_activations = scheme.int8_activations
+        matrix.int8_activations, matrix.method = scheme.int8_activations, scheme.method
         return matrix
 
 
@@ -92,8 +96,12 @@ def make_plan(config: ModelConfig, recipe: Recipe, device: torch.device, context
         )
     roles: tuple[Role, ...] = ("layer", "head", "embedding")
     schemes = {role: _with_group_size(recipe.scheme_for(role), config) for role in roles}
-    for scheme in schemes.values():
-        if scheme and scheme.int8_activations and device.type == "cuda":
+    ruled = ruled_schemes(recipe.rules, config)
+    overrides = {name: _with_group_size(scheme, config) for name, scheme in ruled.items()}
+    for scheme in recipe.schemes:
+        if scheme.floating and device.type != "cuda":
+            raise TorchchatError("linear:fp8 runs only on a GPU. Use --device cuda, or linear:int8.")
+        if scheme.int8_activations and device.type == "cuda":
             nearest = f"linear:int{scheme.bits}"
             raise TorchchatError(f"{scheme.linear_key} runs only on a CPU. Use --device cpu, or {nearest}.")
     if config.tied_head and schemes["embedding"] and schemes["head"]:
@@ -104,22 +112,49 @@ def make_plan(config: ModelConfig, recipe: Recipe, device: torch.device, context
         # A tied matrix is the most sensitive one, so a blanket linear:int4 leaves it 8 bits.
         blanket_int4 = head is not None and not head.symmetric and head == schemes["layer"]
         schemes["embedding"] = Scheme(8, 0, True) if blanket_int4 else head
-    return Plan(config, context_length, recipe.dtype, device.type, schemes)
+    return Plan(config, context_length, recipe.dtype, device.type, schemes, overrides=overrides)
 
 
 def plan_source(
     source: ModelSource, recipe: Recipe, device: torch.device, context_length: int | None
 ) -> Plan:
-    """The recipe's plan, with a 4-bit checkpoint's own formats wherever the recipe asks for no other."""
+    """The recipe's plan, with a 4-bit checkpoint's own formats wherever the recipe asks for no other.
+
+    A budget is spent here, which takes the weights.
+    """
     plan = make_plan(source.config, recipe, device, context_length)
-    return replace(plan, kept=kept_schemes(plan.decoder(tuned=False), source, recipe))
+    if any(scheme.floating for scheme in recipe.schemes) and torch.cuda.get_device_capability(device) < (
+        8,
+        9,
+    ):
+        raise TorchchatError(
+            f"linear:fp8 needs an Ada or Hopper GPU (sm_89) or a later one, not a "
+            f"{torch.cuda.get_device_name(device)}. Use linear:int8."
+        )
+    decoder = plan.decoder(tuned=False)
+    plan = replace(plan, kept=kept_schemes(decoder, source, recipe))
+    if recipe.budget is None:
+        return plan
+
+    def decoder_with(overrides: dict[str, Scheme | None]) -> Decoder:
+        return replace(plan, overrides=plan.overrides | overrides).decoder(tuned=False)
+
+    # Rules have the last word, and a checkpoint's own 4 bits would gain nothing from 8.
+    narrow = {
+        name: scheme
+        for name, module in decoder.named_modules()
+        if isinstance(module, Matrix) and name != "embedding" and name not in plan.overrides
+        if (scheme := plan.scheme(name)) and scheme.bits == 4 and name.rpartition(".")[2] not in plan.kept
+    }
+    widened = widened_schemes(recipe.budget, narrow, decoder_with, source, device)
+    return replace(plan, overrides=plan.overrides | widened)
 
 
 def _with_group_size(scheme: Scheme | None, config: ModelConfig) -> Scheme | None:
-    """Narrow models suffer most from rounding, so their groups are the smallest."""
+    """Narrow models suffer most from rounding. Groups of 64 take 4.5 bits a weight, as GGUF's Q4_0 does."""
     if scheme is None or scheme.group_size is not None:
         return scheme
-    return replace(scheme, group_size=128 if config.width >= 2048 else 32)
+    return replace(scheme, group_size=128 if config.width >= 2048 else 32 if config.width % 64 else 64)
 
 
 def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
@@ -133,7 +168,7 @@ def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
             role = _role(name)
             form = _format_name(plan.scheme(name), plan.dtype)
             key = ("head", f"{form}, tied to the embedding") if tied and role == "embedding" else (role, form)
-            sizes[key].append((module.rows * module.columns * itemsize, _bytes(tensors)))
+            sizes[key].append((module.rows * module.columns * itemsize, stored_bytes(module)))
         else:
             sizes["other", plan.dtype] += [(tensor.nbytes, tensor.nbytes) for tensor in tensors]
     stored = tuple(
@@ -145,7 +180,7 @@ def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
         name=source.name,
         config=plan.config,
         random_weights=source.random_weights,
-        recipe=replace(recipe, device=plan.device_type).to_json(),
+        recipe=replace(recipe, device=plan.device_type).without_paths().to_json(),
         dtype=plan.dtype,
         device_type=plan.device_type,
         context_length=plan.context_length,
@@ -156,12 +191,11 @@ def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
     )
 
 
-def _bytes(tensors: list[nn.Parameter]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
-
-
 def _format_name(scheme: Scheme | None, dtype: str) -> str:
     if scheme is None:
         return dtype
     grouping = f"in groups of {scheme.group_size}" if scheme.group_size else "with a scale for each row"
-    return f"int{scheme.bits} {grouping}" + ", on int8 activations" * scheme.int8_activations
+    return (
+        f"{'fp' if scheme.floating else 'int'}{scheme.bits} {grouping}"
+        + ", on int8 activations" * scheme.int8_activations
+    )

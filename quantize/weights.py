@@ -1,6 +1,7 @@
 """Reads a checkpoint into its stored formats, one matrix at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,15 +11,17 @@ from torchchat.models.matrix import Matrix
 from torchchat.models.parameters import checkpoint_names, derived_tensors
 from torchchat.models.progress import track
 from torchchat.models.sources.checkpoint import CheckpointWeights
-from torchchat.models.sources.formats.stored import Codes
+from torchchat.models.sources.formats.stored import Codes, Stored
 from torchchat.models.sources.source import ModelSource, Weights
-from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
+from torchchat.quantize.formats import FloatMatrix, IntegerMatrix, block_rows
 from torchchat.quantize.kept import keeps, regroup
+from torchchat.quantize.methods.calibrated import CalibratedSource, calibrated_values
+from torchchat.quantize.methods.probe import probe_importance
 
-# Values quantized at once: a CPU wants them in its cache, a GPU wants few launches.
-_BLOCK_VALUES = {"cpu": 1 << 19, "cuda": 1 << 25}
 # Values read from the checkpoint at once, which bounds the memory that widening them takes.
 _SLAB_VALUES = {"cpu": 1 << 22, "cuda": 1 << 25}
+
+Encode = Callable[[Tensor], dict[str, Tensor]]
 
 
 def stored_tensors(
@@ -26,22 +29,58 @@ def stored_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """Each of the decoder's parameters by name, on `device` or the CPU, whichever took less copying."""
     modules = dict(decoder.named_modules())
+    names = dict(checkpoint_names(decoder))
+    searched = {
+        name: matrix
+        for name, parts in names.items()
+        if isinstance(matrix := modules.get(name), IntegerMatrix) and matrix.method != "nearest"
+        if not all(_kept(matrix, source.weights, part) for part in parts)
+    }
+    calibrated = {
+        name: matrix
+        for name, matrix in searched.items()
+        if not any(_kept(matrix, source.weights, part) for part in names[name])
+    }
     yield from derived_tensors(decoder)
-    for name, parts in track(list(checkpoint_names(decoder)), "Reading weights"):
-        matrix = modules.get(name)
-        only_copied = matrix is None or isinstance(matrix, FloatMatrix)
+    if any(matrix.method == "gptq" for matrix in calibrated.values()):
+        for name, quantized in calibrated_values(calibrated, CalibratedSource.of(source), device):
+            del names[name]
+            for field, tensor in calibrated[name].store(quantized).items():
+                yield f"{name}.{field}", calibrated[name].arrange(tensor.contiguous())
+    importance = probe_importance(source, device) if searched.keys() & names.keys() else {}
+
+    for name, parts in track(list(names.items()), "Reading weights"):
+        module = modules.get(name)
+        only_copied = module is None or isinstance(module, FloatMatrix)
         workplace = torch.device("cpu") if only_copied and not source.random_weights else device
-        if not isinstance(matrix, Matrix):
+        if not isinstance(module, Matrix):
             yield name, _stack([source.weights.load(part, workplace) for part in parts]).to(decoder.dtype)
             continue
-        blocks = [block for part in parts for block in _encode(matrix, source.weights, part, workplace)]
+        encode = partial(_search, searched[name], importance[name]) if name in searched else module.encode
+        blocks = [
+            block for part in parts for block in _encode(module, encode, source.weights, part, workplace)
+        ]
         for field in list(blocks[0]):
-            yield f"{name}.{field}", matrix.arrange(_stack([block.pop(field) for block in blocks]))
+            yield f"{name}.{field}", module.arrange(_stack([block.pop(field) for block in blocks]))
 
 
-def _encode(matrix: Matrix, weights: Weights, name: str, device: torch.device) -> Iterator[dict[str, Tensor]]:
+def _search(matrix: IntegerMatrix, importance: Tensor, values: Tensor) -> dict[str, Tensor]:
+    return matrix.store(matrix.quantize(values, importance))
+
+
+def _stored(weights: Weights, name: str) -> Stored | None:
+    return weights.tensors[name] if isinstance(weights, CheckpointWeights) else None
+
+
+def _kept(matrix: Matrix, weights: Weights, name: str) -> bool:
+    return (stored := _stored(weights, name)) is not None and keeps(matrix, stored)
+
+
+def _encode(
+    matrix: Matrix, encode: Encode, weights: Weights, name: str, device: torch.device
+) -> Iterator[dict[str, Tensor]]:
     """One tensor of the checkpoint in the matrix's format, as blocks of rows."""
-    stored = weights.tensors[name] if isinstance(weights, CheckpointWeights) else None
+    stored = _stored(weights, name)
     only_copied = isinstance(matrix, FloatMatrix)
     slabs: Iterable[Tensor]
     if stored is None or (only_copied and not stored.quantized):
@@ -53,8 +92,8 @@ def _encode(matrix: Matrix, weights: Weights, name: str, device: torch.device) -
         return
     else:
         slabs = (stored.read(rows).to(device) for rows in stored.slabs(_SLAB_VALUES[device.type]))
-    block_rows = matrix.rows if only_copied else max(1, _BLOCK_VALUES[device.type] // matrix.columns)
-    yield from (matrix.encode(block) for slab in slabs for block in slab.split(block_rows))
+    for slab in slabs:
+        yield from map(encode, [slab] if only_copied else slab.split(block_rows(slab)))
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:

@@ -68,6 +68,33 @@ def test_schemes_reach_their_roles_and_survive_json(text, layer, head, embedding
     assert parse_recipe(json.dumps(recipe.to_json())) == recipe == parse_recipe(json.loads(text))
 
 
+@pytest.mark.parametrize(
+    ("spec", "method"),
+    [
+        ("int8", "nearest"),
+        ("int4", "search"),
+        ("int4-best", "gptq"),
+        ('{"linear:fp8": {}}', "nearest"),
+        ('{"linear:int8": {"groupsize": 32}}', "search"),
+        ('{"linear:int4": {"method": "nearest"}, "rules": [{"match": "*.out"}]}', "nearest"),
+        ('{"linear:hqq": {"groupsize": 32}, "rules": [{"match": "*", "linear:fp8": {}}]}', "search"),
+        ('{"linear:int4-gptq": {"blocksize": 128}, "calibration": {"file": "a.txt", "seed": 0}}', "gptq"),
+    ],
+)
+def test_a_method_and_its_sections_survive_json(spec, method):
+    recipe = parse_recipe(spec)
+    again = parse_recipe(json.dumps(recipe.to_json()))
+    assert again == recipe and again.layer.method == recipe.layer.method == method
+
+
+def test_torchchats_gptq_options_set_the_calibration():
+    options = {"calibration_limit": 10, "calibration_seq_length": 100, "percdamp": 0.01}
+    assert parse_recipe({"linear:int4-gptq": options}).to_json() == {
+        "linear:int4": {"method": "gptq"},
+        "calibration": {"samples": 10, "length": 100, "damping": 0.01},
+    }
+
+
 def test_shipped_recipes_load_by_name():
     assert (
         parse_recipe("cuda-32")
@@ -104,7 +131,19 @@ def test_a_file_in_any_encoding_beats_the_shipped_recipe_of_its_name(tmp_path, e
         ('{"linear:int44": {}}', 'Did you mean "linear:int4"'),
         ('{"linear:int4": {"group_size": 32}}', 'Did you mean "groupsize"'),
         ('{"linear:int4": {"groupsize": 48}}', "32, 64, 128, 256, not 48"),
-        ('{"linear:int4": {"method": "gptq"}}', "method.*gptq.*not supported"),
+        ('{"linear:int4": {"method": "awq"}}', '"nearest", "search", "gptq", not "awq"'),
+        ('{"linear:fp8": {"groupsize": 32}}', "Unknown linear:fp8 option"),
+        ('{"linear:hqq": {}, "linear:int4-gptq": {}}', "by another name"),
+        ('{"linear:int4-gptq": {"calibration_tasks": ["wikitext"]}}', "calibration_tasks.*not supported"),
+        ('{"linear:int4-gptq": {"calibration_limit": 0}}', "calibration_limit must be"),
+        ('{"linear:int4-gptq": {"percdamp": 1}, "calibration": {"damping": 1}}', "Keep one"),
+        ('{"linear:int4-gptq": {}, "calibration": {"damping": NaN}}', "damping must be"),
+        ('{"linear:int4": {}, "calibration": {"seed": 1}}', "serves a scheme"),
+        ('{"linear:int8": {}, "budget": {"bits": 5}}', "widens some 4-bit"),
+        ('{"linear:int4": {}, "budget": {"bits": 5, "megabytes": 9}}', "either"),
+        ('{"rules": {"match": "*"}}', "takes a list"),
+        ('{"rules": [{"linear:int8": {}}]}', 'needs a name as its "match"'),
+        ('{"rules": [{"match": "*", "linear:int8": {}, "linear:int4": {}}]}', "2 schemes"),
         ('{"linear:int4": 32}', "takes an object"),
         ('{"linear:int8": {"groupsize": true}}', "whole number"),
         ('{"linear:int8": {"groupsize": -1}}', "whole number"),
@@ -117,7 +156,6 @@ def test_a_file_in_any_encoding_beats_the_shipped_recipe_of_its_name(tmp_path, e
         ('{"executor": {"accelerator": "mps"}}', "mps.* not supported"),
         pytest.param("[" * 20000, "nested too deeply|not valid JSON", id="deep"),
         pytest.param("{" + " " * 70000 + "}", "larger", id="large"),
-        *[(f'{{"linear:{name}": {{}}}}', f"{name}.* not supported") for name in ("fp8", "int4-gptq", "hqq")],
     ],
 )
 def test_a_bad_recipe_is_refused_with_its_cause(spec, message):
@@ -125,7 +163,9 @@ def test_a_bad_recipe_is_refused_with_its_cause(spec, message):
         parse_recipe(spec)
 
 
-_KEYS = st.sampled_from(["precision", "executor", "linear:int8", "linear:int4", "embedding"])
+_KEYS = st.sampled_from(
+    ["precision", "executor", "linear:int8", "linear:int4", "embedding", "rules", "budget"]
+)
 _OPTIONS = st.sampled_from(["dtype", "accelerator", "groupsize", "bitwidth", "node_type", "packed"])
 _VALUES = st.sampled_from([None, True, 0, 4, 8, 32, 8.0, 10**30, "*", "output", "half", "cpu", "", [], {}])
 

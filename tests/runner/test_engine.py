@@ -23,20 +23,13 @@ class Scripted(Backend):
     def chunk_size(self, remaining):
         return min(remaining, 8)
 
-    def run_chunk(self, tokens, start, slot):
+    def run_chunk(self, tokens, start, want_logits):
         self.passes.append((start, len(tokens)))
-        return torch.zeros(len(tokens), 1)
-
-    def run_step(self, tokens, placement):
-        return self.run_head(self.run_chunk(tokens, int(placement.positions), 0))
-
-    def run_head(self, hidden):
+        if not want_logits:
+            return None
         logits, token = torch.zeros(1, 512), self.script.pop(0)
         logits[0, token or 0] = torch.nan if token is None else 100
         return logits
-
-    def use_cache(self, cache):
-        raise NotImplementedError
 
 
 @pytest.fixture(scope="module")
