@@ -33,11 +33,12 @@ def export_dso(
     *,
     dynamic_shapes: bool = False,
     context_length: int | None = None,
+    max_batch_size: int | None = None,
 ) -> Manifest:
     """`recipe` has been through `resolve_settings`."""
     device = find_device(recipe.device or "fast")
     plan = plan_source(source, recipe, device, context_length)
-    programs = list_programs(plan, dynamic_shapes)
+    programs = list_programs(plan, dynamic_shapes, max_batch_size)
     description = describe(plan, source, recipe)
     manifest = Manifest(
         description, source.text.describe(), host_target(device), programs, chained_kernel_prefix(device)

@@ -31,7 +31,7 @@ def _die_with_parent() -> None:
 def main() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     from torchchat.exporter.aoti import build
-    from torchchat.exporter.programs import traceable
+    from torchchat.exporter.views import traceable
 
     jobs: Jobs = pickle.loads(Path(sys.argv[1]).read_bytes())
     if jobs.device.type == "cuda":
@@ -43,7 +43,7 @@ def main() -> None:
             folder.mkdir()
         except FileExistsError:  # another worker has claimed it
             continue
-        view = traceable(jobs.plan.decoder(tuned=True), jobs.device.type, program.kind, program.tokens)
+        view = traceable(jobs.plan.decoder(tuned=True), jobs.plan, program)
         build.compile_program(view, jobs.device, folder).save(folder / "entry")
         (folder / "entry").replace(entry)
         torch.cuda.empty_cache()  # the workers share one GPU

@@ -14,7 +14,7 @@ from torchchat.models.errors import TorchchatError
 from torchchat.models.sources.formats.meta_params import read_params, table_config
 from torchchat.models.sources.identity import architecture_difference, check_model_matches
 from torchchat.models.sources.text_files import read_text_assets
-from torchchat.models.text.tokenizer import load_tokenizer
+from torchchat.models.text.vocabulary import same_vocabulary
 from torchchat.quantize.recipe import Recipe, parse_recipe, resolve_settings
 
 _log = logging.getLogger("torchchat")
@@ -105,13 +105,7 @@ def _check_schemes(artifact: Artifact, recipe: Recipe) -> None:
 
 
 def _check_tokenizer(artifact: Artifact, path: Path) -> None:
-    given = read_text_assets(path, artifact.text.vocab_size)
-    if given.tokenizer_file == artifact.text.tokenizer_file:
-        return
-    # One vocabulary is often published in two kinds of file.
-    ids = range(given.vocab_size)
-    ours, theirs = (list(map(load_tokenizer(assets).token_bytes, ids)) for assets in (artifact.text, given))
-    if ours != theirs:
+    if not same_vocabulary(artifact.text, read_text_assets(path, artifact.text.vocab_size)):
         raise _refusal(artifact, "--tokenizer-path", f"holds another tokenizer than {path}")
 
 

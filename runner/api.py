@@ -13,10 +13,12 @@ from torchchat.models.artifact.manifest import Manifest
 from torchchat.models.description import Description
 from torchchat.models.errors import TorchchatError
 from torchchat.models.sampling.settings import Sampling
+from torchchat.models.text.assets import TextAssets
 from torchchat.quantize.recipe import Recipe, parse_recipe, resolve_settings
 from torchchat.runner.agreement import check_origin, check_settings
 from torchchat.runner.backends.base import Backend
 from torchchat.runner.engine import Completion, Engine, Piece, Request
+from torchchat.runner.speculation.settings import check_flags, check_vocabulary, make_speculator
 from torchchat.runner.threads import set_threads
 
 if TYPE_CHECKING:
@@ -101,6 +103,10 @@ def load(
     compile: bool = False,
     compile_prefill: bool = False,
     sequential_prefill: bool = False,
+    speculate: str | None = None,
+    speculate_k: int | None = None,
+    draft_checkpoint_path: StrPath | None = None,
+    draft_quantize: RecipeSpec | None = None,
     threads: int | None = None,
     random_weights: bool = False,
     checkpoint_path: StrPath | None = None,
@@ -120,6 +126,7 @@ def load(
     if dso_path is None and model is not None and _is_artifact(model):
         model, dso_path = None, model
     recipe = parse_recipe(quantize)
+    check_flags(speculate, speculate_k, draft_checkpoint_path is not None, draft_quantize is not None)
     set_threads(threads)
     files = _files(checkpoint_path, gguf_path, params_path, params_table, tokenizer_path, adapter_path)
     backend: Backend
@@ -147,7 +154,12 @@ def load(
         else:
             backend, mode = EagerBackend(source, recipe, max_seq_length), "eager"
     backend.sequential_prefill = sequential_prefill
-    engine = Engine(backend, text)
+    drafter = None
+    if draft_checkpoint_path is not None:
+        hub = {"model_directory": model_directory, "hf_token": hf_token}
+        drafter = _load_drafter(draft_checkpoint_path, draft_quantize, backend, text, hub)
+    speculator = make_speculator(backend, speculate, speculate_k, drafter, compile or compile_prefill)
+    engine = Engine(backend, text, speculator)
     backend.synchronize()
     return Model(engine, mode, time.perf_counter() - started)
 
@@ -161,6 +173,7 @@ def export(
     quantize: RecipeSpec | None = None,
     max_seq_length: int | None = None,
     dynamic_shapes: bool = False,
+    max_batch_size: int | None = None,
     threads: int | None = None,
     random_weights: bool = False,
     checkpoint_path: StrPath | None = None,
@@ -184,7 +197,29 @@ def export(
     files = _files(checkpoint_path, gguf_path, params_path, params_table, tokenizer_path, adapter_path)
     source = _open_source(model, files, model_directory, hf_token, random_weights)
     path = Path(output_dso_path).expanduser()
-    return export_dso(source, recipe, path, dynamic_shapes=dynamic_shapes, context_length=max_seq_length)
+    return export_dso(
+        source,
+        recipe,
+        path,
+        dynamic_shapes=dynamic_shapes,
+        context_length=max_seq_length,
+        max_batch_size=max_batch_size,
+    )
+
+
+def _load_drafter(
+    name: StrPath, quantize: RecipeSpec | None, backend: Backend, text: TextAssets, hub: Mapping[str, Any]
+) -> Backend:
+    """On the model's device. An artifact keeps its own dtype, and a checkpoint takes the model's."""
+    options = {"device": str(backend.device), "quantize": quantize, "speculate": "off", **hub}
+    if _is_artifact(name):
+        drafter = load(name, **options)
+    else:
+        held, is_file = backend.description, Path(name).expanduser().is_file()
+        options |= {"dtype": held.dtype, "checkpoint_path" if is_file else "model": name}
+        drafter = load(**options, random_weights=held.random_weights)
+    check_vocabulary(text, drafter.engine.text, os.fspath(name))
+    return drafter.engine.backend
 
 
 def _is_artifact(model: StrPath) -> bool:

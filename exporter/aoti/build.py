@@ -16,7 +16,7 @@ from torchchat.exporter.aoti.patching import replace
 from torchchat.exporter.aoti.subroutines import lower_subroutines
 from torchchat.exporter.aoti.triton_kernels import honour_register_limits, remember_kernel_analyses
 from torchchat.exporter.compiled import Compiled, Constant
-from torchchat.exporter.programs import Traceable
+from torchchat.exporter.views import Traceable
 from torchchat.models.artifact.container import CLOSING_MARK
 from torchchat.models.artifact.manifest import Target
 

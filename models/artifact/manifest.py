@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torchchat.models.description import Description
 from torchchat.models.records import read_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # every file of version 1 is a valid one of version 2
 
 ProgramKind = Literal["stock", "embed", "block", "head", "sample"]
 
@@ -28,10 +28,16 @@ class Program:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     sequences: int = 1
+    layers: tuple[int, ...] = ()  # those that a block serves, if not all
+
+    @property
+    def rows(self) -> int | None:
+        return self.tokens and self.sequences * self.tokens
 
     @property
     def name(self) -> str:
-        return f"{self.kind}-{self.sequences}x{self.tokens or 'any'}"
+        group = f"-from{self.layers[0]}" if self.layers else ""
+        return f"{self.kind}-{self.sequences}x{self.tokens or 'any'}{group}"
 
     @property
     def file(self) -> str:
@@ -50,6 +56,12 @@ class Manifest:
     @property
     def dynamic_shapes(self) -> bool:
         return self.programs[0].tokens is None
+
+    @property
+    def step_sizes(self) -> tuple[int, ...]:
+        """The numbers of rows that a decode step can have."""
+        blocks = (program for program in self.programs if (program.kind, program.tokens) == ("block", 1))
+        return tuple(sorted({1, *(program.sequences for program in blocks)}))
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION} | asdict(self) | {"model": self.model.to_json()}

@@ -12,14 +12,34 @@ from torchchat.models.attention.reference import mix_values
 from torchchat.models.attention.rule import AttentionRule, soft_cap
 from torchchat.models.compiling.materialize import materialize
 
-FEW_TOKENS = 4  # up to here, a pass waits for memory and not for arithmetic
+FEW_TOKENS = 8  # up to here, a pass waits for memory and not for arithmetic
 
 
 def attend(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache) -> Tensor:
-    """One sequence, with its padding already cut off."""
-    positions, slot = placement.positions[0], placement.slots
-    _, kv_heads, context_length, _ = cache.keys.shape
-    few = statically_known_true(qkv.shape[0] <= FEW_TOKENS)
+    """One sequence with its padding already cut off, or the rows of a step."""
+    positions, slots = placement.positions.flatten(), placement.slots
+    if (rows := len(slots)) > 1:  # padding repeats the first row's write, and attends to one place
+        source = torch.where(positions >= 0, torch.arange(rows), 0)
+        qkv, positions, slots = qkv[source], positions[source], slots[source]
+    queries, keys, values = split_heads(qkv, cache)
+    angles = rule.angles(positions)
+    where = (slots[:, None], torch.arange(cache.keys.shape[1]), positions[:, None])
+    cache.keys.index_put_(where, _rotate(keys, angles).to(cache.keys.dtype))
+    cache.values.index_put_(where, values.to(cache.values.dtype))
+    queries = _rotate(queries, angles)
+    if rows == 1:
+        return _attend_in_slot(queries, positions, slots, rule, cache)
+    each_row = zip(
+        materialize(queries).split(1), placement.positions.clamp(min=0), slots.split(1), strict=True
+    )
+    return torch.cat([_attend_in_slot(*row, rule, cache) for row in each_row])
+
+
+def _attend_in_slot(
+    queries: Tensor, positions: Tensor, slot: Tensor, rule: AttentionRule, cache: LayerCache
+) -> Tensor:
+    context_length = cache.keys.shape[2]
+    few = statically_known_true(queries.shape[0] <= FEW_TOKENS)
     shortest = 1 if few else 2  # torch 2.11 must know that the fused kernel's keys have a second row
     first: Any = 0
     if rule.variant is not None:  # a sliding layer reads its window alone
@@ -30,12 +50,6 @@ def attend(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerC
     torch._check(length >= shortest)
     torch._check(first + length <= context_length)
 
-    queries, keys, values = split_heads(qkv, cache)
-    angles = rule.angles(positions)
-    where = (slot, torch.arange(kv_heads), positions[:, None])
-    cache.keys.index_put_(where, _rotate(keys, angles).to(cache.keys.dtype))
-    cache.values.index_put_(where, values.to(cache.values.dtype))
-    queries = _rotate(queries, angles)
     # [1, kv_heads, length, head_dim]
     keys, values = (stored.narrow(2, first, length)[slot] for stored in cache)
     visible = rule.visible(torch.arange(length) + first, positions)

@@ -10,11 +10,14 @@ from torchchat.models.rope import rotate
 
 
 def attend(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache) -> Tensor:
-    outputs = []
+    outputs: list[Tensor] = []
     for rows, padded, slot in zip(
         qkv.unflatten(0, placement.positions.shape), placement.positions, placement.slots, strict=True
     ):
         positions = padded[padded >= 0].long()
+        if not len(positions):
+            outputs.append(torch.zeros_like(outputs[0]))
+            continue
         queries, keys, values = split_heads(rows[: len(positions)], cache)
         angles = rule.angles(positions)
         slot_keys, slot_values = cache.keys[int(slot)], cache.values[int(slot)]

@@ -33,7 +33,7 @@ def draw(logits: Tensor, state: SamplerState) -> Tensor:
     blocks = shared | {"BLOCK": block, "SHARE": _BLOCKS_PER_PROGRAM, "num_warps": 8}
     grid = (_BLOCKS // _BLOCKS_PER_PROGRAM, sequences, 1)
     launchable(chained_score_tokens)[grid](
-        logits, state.real_settings, state.seen, scores, *summary, counts, **blocks
+        logits, state.real_settings, state.positions, state.seen, scores, *summary, counts, **blocks
     )
     launchable(chained_collect_candidates)[grid](
         scores, *summary, state.real_settings, state.integer_settings, state.positions, *candidates, **blocks
@@ -162,6 +162,7 @@ def _winner(
 def chained_score_tokens(
     logits: tl.tensor,
     real_settings: tl.tensor,
+    positions: tl.tensor,
     seen: tl.tensor,
     scores: tl.tensor,
     maxima: tl.tensor,
@@ -178,6 +179,8 @@ def chained_score_tokens(
     block = tl.program_id(0) * SHARE + tl.arange(0, SHARE)
     ids = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     release_successor(CHAINED)
+    if tl.load(positions + sequence) < 0:
+        return
     temperature, penalty = tl.load(real_settings + sequence * 4), tl.load(real_settings + sequence * 4 + 3)
     repeated = tl.load(seen + sequence * VOCAB + ids, ids < VOCAB, 0) != 0
     await_predecessor(CHAINED)
@@ -217,6 +220,8 @@ def chained_collect_candidates(
     ids = tl.program_id(0) * (SHARE * BLOCK) + tl.arange(0, SHARE * BLOCK)
     release_successor(CHAINED)
     top_k, position = tl.load(integer_settings + sequence * 3), tl.load(positions + sequence)
+    if position < 0:
+        return
     top_p, log_min_p = tl.load(real_settings + sequence * 4 + 1), tl.load(real_settings + sequence * 4 + 2)
     first_salt = _scramble(
         (tl.load(integer_settings + sequence * 3 + 1) + position).to(tl.uint32, bitcast=True)
@@ -236,7 +241,10 @@ def chained_collect_candidates(
         floor = best + tl.minimum(tl.maximum(tl.log(mass * (1 - top_p) / VOCAB), log_min_p), 0.0)
     elif top_k <= BLOCKS:
         floor = _threshold(bests, maxima, BLOCKS, top_k, best, False)
-    kept = ~(tile < floor) & (ids < VOCAB)
+    kept = (tile >= floor) & (tile > float("-inf")) & (ids < VOCAB)
+    if top_k >= VOCAB and top_p >= 1:  # the floor is exact, so only this program's winner can win
+        noisy = tl.where(kept, tile + noise, float("-inf"))
+        kept &= noisy == tl.max(noisy)
     first = tl.atomic_add(counts + sequence, tl.sum(kept.to(tl.int32)), sem="relaxed")
     index = sequence * VOCAB + first + tl.cumsum(kept.to(tl.int32)) - 1
     kept &= index < (sequence + 1) * VOCAB  # the compiler's trial runs do not start from a count of 0
@@ -268,6 +276,8 @@ def chained_choose_token(
     temperature, top_p = tl.load(real_settings + sequence * 4), tl.load(real_settings + sequence * 4 + 1)
     log_min_p = tl.load(real_settings + sequence * 4 + 2)
     top_k, position = tl.load(integer_settings + sequence * 3), tl.load(positions + sequence)
+    if position < 0:
+        return
     scores = candidate_scores + sequence * VOCAB
     await_predecessor(CHAINED)
     count = tl.minimum(tl.load(counts + sequence), VOCAB)

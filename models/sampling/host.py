@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 from torchchat.models.sampling.settings import NOT_FINITE, Sampling
 
+_NOISE_RANGE = 19.5  # from -2.82 to 16.64, since the uniform draw has 23 bits
+
 
 def draw(
     logits: NDArray[np.float32],
-    seen: NDArray[np.bool_],
+    seen: NDArray[np.bool_] | None,
     sampling: Sampling,
     key: tuple[int, int],
     position: int,
@@ -18,7 +20,7 @@ def draw(
     """The token that follows `position`. `seen` marks the ids that the repetition penalty applies to."""
     if not np.isfinite(logits.max()):
         return NOT_FINITE
-    if (penalty := sampling.repetition_penalty) != 1:
+    if seen is not None and (penalty := sampling.repetition_penalty) != 1:
         repeated = logits[seen]
         logits = logits.copy()
         logits[seen] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
@@ -31,7 +33,10 @@ def draw(
 def kept_tokens(logits: NDArray[np.float32], sampling: Sampling) -> tuple[NDArray[Any], NDArray[Any]]:
     """The ids that pass the filters, and their logits over the temperature. Ties pass together."""
     cut = len(logits) - sampling.top_k
-    floor = np.partition(logits, cut)[cut] if 0 < cut < len(logits) else -np.inf
+    if 0 < cut < len(logits):
+        floor = np.partition(logits, cut)[cut]
+    else:  # Most tokens are too unlikely for any noise to lift them to the top.
+        floor = logits.max() - _NOISE_RANGE * sampling.temperature if sampling.top_p == 1 else -np.inf
     ids = np.flatnonzero(logits >= floor)
     scores = logits[ids] / np.float32(sampling.temperature)
     if sampling.top_p == 1 and sampling.min_p == 0:

@@ -10,12 +10,21 @@ from torchchat.models.text.tokenizer import Tokenizer
 class TextStream:
     """Holds back unfinished characters and the possible start of a stop string, and nothing else."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        shown: Sequence[int] = (),
+    ) -> None:
+        """`shown` names the control tokens that are spelled out."""
         self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
         if "" in self._stop:
             raise TorchchatError("A stop string cannot be empty. Remove it.")
         self.stopped = False
         self._token_bytes = tokenizer.token_bytes
+        specials = tokenizer.special_ids.items() if shown else ()
+        self._spelled = {token: text.encode() for text, token in specials if token in shown}
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         self._held = ""
         # After a prompt, a leading space is part of the completion.
@@ -25,7 +34,7 @@ class TextStream:
         """The text that is now safe to show. A stop string sets `stopped`, and is never shown."""
         if self.stopped:
             return ""
-        data = self._token_bytes(token_id)
+        data = self._spelled.get(token_id) or self._token_bytes(token_id)
         if self._strip_space and data:
             data, self._strip_space = data.removeprefix(b" "), False
         text = self._held + self._utf8.decode(data)

@@ -1,74 +1,12 @@
-"""Decoding on a GPU: a whole step, sampling included, is one CUDA graph that feeds itself."""
+"""Captures a step's kernels in a CUDA graph, with the chained ones overlapping."""
 
 import logging
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-
-from torchchat.models.description import Description
-from torchchat.models.errors import TorchchatError
-from torchchat.models.sampling.settings import Sampling
-from torchchat.models.sampling.state import SamplerState
-from torchchat.runner.backends.drawing import Read
-
-Step = Callable[[Tensor, Tensor], Tensor]  # tokens and positions, int32 [1, 1], to logits
-Sample = Callable[[Tensor, SamplerState], object]
 
 _SHARED_MEMORY_PERCENT = 28
-
-
-class GraphDrawer:
-    lookahead = 2  # the GPU has work queued while the host handles a token
-
-    def __init__(
-        self,
-        description: Description,
-        device: torch.device,
-        step: Step,
-        sample: Sample,
-        chained_prefix: str | None,
-    ) -> None:
-        self._device = device
-        self._context_length = description.context_length
-        self._state = SamplerState.empty(description.config.vocab_size, description.context_length, device)
-        self._pending: deque[tuple[int, torch.cuda.Event]] = deque()
-        self._copy_stream = torch.cuda.Stream(device)  # reading a token must not hold up the next step
-
-        def run() -> None:
-            sample(step(self._state.tokens, self._state.positions), self._state)
-
-        self._state.reset([0], Sampling(), (0, 0))
-        self._graph = capture(run, device, chained_prefix)
-        self._sample = sample
-
-    def begin(self, read: Read, prompt: Sequence[int], sampling: Sampling, key: tuple[int, int]) -> None:
-        self._pending.clear()
-        with torch.cuda.device(self._device):
-            logits = read(prompt, 0)
-            self._state.reset(prompt, sampling, key)
-            self._sample(logits, self._state)
-        self._position = len(prompt) - 1
-        self._mark_draw()
-
-    def advance(self, read: Read) -> None:
-        if self._position + 1 >= self._context_length:
-            raise TorchchatError(f"The context of {self._context_length} tokens is full.")
-        self._position += 1
-        self._graph.replay()
-        self._mark_draw()
-
-    @torch.inference_mode()
-    def take(self) -> int:
-        position, drawn = self._pending.popleft()
-        drawn.synchronize()
-        with torch.cuda.stream(self._copy_stream):
-            return int(self._state.drawn[0, position])
-
-    def _mark_draw(self) -> None:
-        self._pending.append((self._position, torch.cuda.current_stream(self._device).record_event()))
 
 
 def capture(

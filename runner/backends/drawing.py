@@ -1,55 +1,65 @@
-"""The steps after a prompt: feed the last token, draw the next."""
+"""Decode steps: feed each row's token, and draw the next."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import numpy as np
 from torch import Tensor
 
 from torchchat.models.sampling.host import draw
-from torchchat.models.sampling.settings import Sampling
+from torchchat.models.sampling.row import Row
 
-Read = Callable[[Sequence[int], int], Tensor]
+
+class Step(Protocol):
+    """One pass over the weights, which may still be running."""
+
+    logits: Tensor  # float32 [at least the rows, vocab_size]. The caller may change them before `draw`
+
+    def draw(self) -> None:
+        """Start drawing, unless that has been done."""
+
+    def token(self, row: int) -> int:
+        """Wait for that row's draw."""
 
 
 class Drawer(Protocol):
-    lookahead: int  # how many steps are worth starting before the last one's token is taken
+    lookahead: int  # how many steps are worth starting before the oldest one's tokens are known
 
-    def begin(self, read: Read, prompt: Sequence[int], sampling: Sampling, key: tuple[int, int]) -> None:
-        """Forget any earlier sequence, read the prompt and start the first draw."""
+    def after_prompt(self, row: Row, logits: Tensor) -> Step:
+        """The draw from a prompt's logits. `row` is its last token."""
 
-    def advance(self, read: Read) -> None:
-        """Start the next step."""
+    def start(self, rows: Sequence[Row], draw_at_once: bool) -> Step:
+        """With `draw_at_once`, the caller will not look at the logits."""
 
-    def take(self) -> int:
-        """Wait for the oldest draw that has not been taken."""
+    def repeat(self) -> Step:
+        """As the last `start`, with each row fed its own draw, one position further. Needs a `lookahead`."""
+
+
+class HostStep:
+    """Draws only the rows that are asked for: those after a draft's first miss never are."""
+
+    def __init__(self, rows: Sequence[Row], logits: Tensor) -> None:
+        self._rows = rows
+        self.logits = logits.cpu()
+
+    def draw(self) -> None:
+        pass
+
+    def token(self, row: int) -> int:
+        _, position, _, sampling, key, seen = self._rows[row]
+        return draw(self.logits.numpy()[row], seen, sampling, key, position)
 
 
 class HostDrawer:
     lookahead = 0
 
-    def __init__(self, vocab_size: int) -> None:
-        self._seen = np.zeros(vocab_size, dtype=np.bool_)
-        self._drawn: deque[int] = deque()
+    def __init__(self, step: Callable[[Sequence[Row]], Tensor]) -> None:
+        self._step = step
 
-    def begin(self, read: Read, prompt: Sequence[int], sampling: Sampling, key: tuple[int, int]) -> None:
-        logits = read(prompt, 0)
-        self._sampling, self._key, self._position = sampling, key, len(prompt) - 1
-        self._drawn.clear()
-        self._seen[:] = False
-        self._seen[list(prompt)] = True
-        self._draw(logits)
+    def after_prompt(self, row: Row, logits: Tensor) -> Step:
+        return HostStep([row], logits)
 
-    def advance(self, read: Read) -> None:
-        self._position += 1
-        self._draw(read([self._token], self._position))
+    def start(self, rows: Sequence[Row], draw_at_once: bool) -> Step:
+        return HostStep(rows, self._step(rows))
 
-    def take(self) -> int:
-        return self._drawn.popleft()
-
-    def _draw(self, logits: Tensor) -> None:
-        token = draw(logits.cpu().numpy()[0], self._seen, self._sampling, self._key, self._position)
-        self._drawn.append(token)
-        self._token = max(token, 0)
-        self._seen[self._token] = True
+    def repeat(self) -> Step:
+        raise NotImplementedError("the host draws each token before it can feed it")

@@ -1,4 +1,4 @@
-"""Runs an exported .so. It knows the programs by their manifest alone, and no weight's layout."""
+"""Runs an exported .so."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,67 +7,23 @@ import torch
 from torch import Tensor
 
 from torchchat.models.artifact.container import Artifact
-from torchchat.models.artifact.manifest import Program
 from torchchat.models.artifact.target import device_for
+from torchchat.models.attention.cache import LayerCache, Placement
 from torchchat.models.machine.devices import require_model_memory
+from torchchat.models.sampling.row import Row
 from torchchat.runner.backends.base import Backend
-from torchchat.runner.backends.cuda_graph import GraphDrawer
+from torchchat.runner.backends.graph_drawing import GraphDrawer
 from torchchat.runner.backends.host_memory import keep_freed_memory, use_huge_pages
-from torchchat.runner.backends.native import StockProgram, load_program
+from torchchat.runner.backends.native import StockProgram
+from torchchat.runner.backends.programs import Programs
 
 # A GPU pass costs about as much as this many more tokens would, for reading the weights.
 _PASS_COST_IN_TOKENS = 192
 
 
-class _BoundProgram:
-    """A program with the stock one's tensors filled in as its last inputs, for each layer."""
-
-    def __init__(
-        self, program: Program, library: bytes, stock: StockProgram, layers: int, device: torch.device
-    ):
-        self._run = load_program(library, device)
-        self._owned = [
-            [
-                stock.tensors[name]
-                for name in (name.format(layer=layer) for name in program.inputs)
-                if "." in name
-            ]
-            for layer in range(layers if program.kind == "block" else 1)
-        ]
-
-    def __call__(self, first: Tensor, *others: Tensor) -> Tensor:
-        for owned in self._owned:
-            first = self._run([first, *others, *owned])[0]
-        return first
-
-
-class _Layers:
-    """The embed, block and head programs, put together."""
-
-    def __init__(self, artifact: Artifact, stock: StockProgram, device: torch.device) -> None:
-        self._stock = stock  # its tensors live as long as it does
-        self._slots = stock.tensors["slots"]
-        layers = artifact.manifest.model.config.layers
-        self.programs = {
-            (program.kind, program.tokens): _BoundProgram(
-                program, artifact.files[program.file], stock, layers, device
-            )
-            for program in artifact.manifest.programs[1:]
-        }
-
-    def sizes(self, kind: str) -> tuple[int, ...]:
-        return tuple(sorted(size for known, size in self.programs if known == kind and size))
-
-    def hidden(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        embedded = self.programs["embed", tokens.shape[1]](tokens)
-        size = positions.shape[1]
-        return self.programs["block", size](embedded[:size], positions, self._slots)
-
-    def step(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self.programs["head", 1](self.hidden(tokens, positions))
-
-
 class DsoBackend(Backend):
+    warms_every_size = True
+
     @torch.inference_mode()
     def __init__(self, artifact: Artifact, device: str | None = None) -> None:
         manifest = artifact.manifest
@@ -77,37 +33,60 @@ class DsoBackend(Backend):
         if self.device.type == "cpu":
             keep_freed_memory()
             use_huge_pages(self.stock.tensors.values())
-        self._layers = _Layers(artifact, self.stock, self.device)
-        self._block_sizes, self._embed_sizes = self._layers.sizes("block"), self._layers.sizes("embed")
-        if sampler := self._layers.programs.get(("sample", 1)):
-            self.drawer = GraphDrawer(
-                manifest.model,
-                self.device,
-                self._layers.step,
-                lambda logits, state: sampler(logits, *state),
-                manifest.chained_kernel_prefix,
-            )
+        self._programs = Programs(artifact, self.stock.tensors, self.device)
+        self._chained_prefix = manifest.chained_kernel_prefix
+        self._block_sizes = tuple(sorted(self._programs.block_sequences))
+        self.step_sizes = manifest.step_sizes
+        self._first_slots = self.integers([0] * self.step_sizes[-1])
+        self._cache_names = [
+            f"cache.{layer}.{part}"
+            for layer in range(manifest.model.config.layers)
+            for part in LayerCache._fields
+        ]
+        owned = [self.stock.tensors[name] for name in self._cache_names]
+        self.use_cache(list(map(LayerCache, owned[::2], owned[1::2])))
+        self._stock_slot: int | None = 0
+
+    def use_cache(self, cache: list[LayerCache]) -> None:
+        self._cache = cache
+        # Programs of one sequence were compiled for a cache of one slot.
+        self._slot_caches = [
+            [LayerCache(keys[slot : slot + 1], values[slot : slot + 1]) for keys, values in cache]
+            for slot in range(self.slots)
+        ]
+        self._stock_slot = None
+        if self._programs.has("sample"):
+            self.drawer = GraphDrawer(self, self._programs.sample, self._chained_prefix)
 
     def chunk_size(self, remaining: int) -> int:
         largest = self._block_sizes[-1]
         return largest if remaining >= largest else min(remaining, _cheapest(self._block_sizes, remaining)[1])
 
-    def run_chunk(self, tokens: Sequence[int], start: int, want_logits: bool) -> Tensor | None:
+    def run_chunk(self, tokens: Sequence[int], start: int, slot: int) -> Tensor:
         count = len(tokens)
-        if count == 1 and self._block_sizes[0] > 1:  # the stock program is the one-token path
-            inputs = [torch.tensor([tokens], dtype=torch.int32), torch.tensor([start], dtype=torch.int32)]
-            return self.stock.run(inputs)[0][0]
-        block, embed = (
-            next(size for size in sizes if size >= count) for sizes in (self._block_sizes, self._embed_sizes)
-        )
-        padded = torch.zeros(1, embed, dtype=torch.int32)
-        padded[0, :count] = torch.tensor(tokens)
-        positions = torch.arange(start, start + block, dtype=torch.int32)[None]
-        positions[0, count:] = -1
-        hidden = self._layers.hidden(
-            padded.to(self.device, non_blocking=True), positions.to(self.device, non_blocking=True)
-        )
-        return self._layers.programs["head", 1](hidden[count - 1 : count].clone()) if want_logits else None
+        size = next(size for size in self._block_sizes if size >= count)
+        sequences = self._programs.block_sequences[size]
+        positions = self.integers([*range(start, start + count), *[-1] * (size - count)])
+        placement = Placement(positions.view(sequences, -1), self._first_slots[:sequences])
+        padded = self.integers([*tokens, *[0] * (size - count)])
+        return self._programs.hidden(padded[None], placement, self._slot_caches[slot])[:count]
+
+    def run_head(self, hidden: Tensor) -> Tensor:
+        return self._programs.logits(hidden)
+
+    def run_step(self, tokens: Tensor, placement: Placement) -> Tensor:
+        return self._programs.logits(self._programs.hidden(tokens.view(1, -1), placement, self._cache))
+
+    def run_rows(self, rows: Sequence[Row]) -> Tensor:
+        if len(rows) > 1 or self._block_sizes[0] == 1:
+            return super().run_rows(rows)
+        # On a CPU, the stock program is the one-token path.
+        token, position, slot = rows[0][:3]
+        if slot != self._stock_slot:
+            tensors = (tensor for layer in self._slot_caches[slot] for tensor in layer)
+            self.stock.borrow(dict(zip(self._cache_names, tensors, strict=True)))
+            self._stock_slot = slot
+        return self.stock.run([self.integers([token])[None], self.integers([position])])[0][0]
 
 
 @cache

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from torchchat.models.attention.cache import Placement
+from torchchat.models.attention.cache import LayerCache, Placement
+from torchchat.models.batch_sizes import DEFAULT_BATCH_SIZE, LARGEST_BATCH_SIZE
 from torchchat.models.machine.devices import find_device, require_model_memory
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.plan import describe, plan_source
@@ -19,6 +19,8 @@ _CHUNK = 512
 class EagerBackend(Backend):
     """`recipe` has been through `resolve_settings`."""
 
+    step_sizes = tuple(range(1, max(LARGEST_BATCH_SIZE.values()) + 1))
+
     def __init__(self, source: ModelSource, recipe: Recipe, context_length: int | None = None) -> None:
         device = find_device(recipe.device or "fast")
         self.plan = plan_source(source, recipe, device, context_length)
@@ -28,16 +30,27 @@ class EagerBackend(Backend):
         tensors = {name: tensor.to(device) for name, tensor in stored_tensors(self.decoder, source, device)}
         self.decoder.load_state_dict(tensors, assign=True)
         self.cache = self.decoder.empty_cache()
-        self.slots = torch.zeros(1, dtype=torch.int32, device=device)
+
+    @property
+    def usual_batch_size(self) -> int:
+        return DEFAULT_BATCH_SIZE[self.device.type]
+
+    def use_cache(self, cache: list[LayerCache]) -> None:
+        self.cache = cache
 
     def chunk_size(self, remaining: int) -> int:
         return min(remaining, _CHUNK)
 
-    def run_chunk(self, tokens: Sequence[int], start: int, want_logits: bool) -> Tensor | None:
-        ids = torch.tensor([tokens], dtype=torch.int32, device=self.device)
-        positions = torch.arange(start, start + len(tokens), dtype=torch.int32, device=self.device)[None]
-        return self.forward(ids, positions, want_logits)
+    def run_chunk(self, tokens: Sequence[int], start: int, slot: int) -> Tensor:
+        positions = self.integers(range(start, start + len(tokens)))
+        return self.forward(self.integers(tokens)[None], Placement(positions[None], self.integers([slot])))
 
-    def forward(self, tokens: Tensor, positions: Tensor, want_logits: bool = True) -> Tensor | None:
-        hidden = self.decoder(tokens, Placement(positions, self.slots), self.cache)
-        return self.decoder.logits(hidden[-1:]) if want_logits else None
+    def run_head(self, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(hidden)
+
+    def run_step(self, tokens: Tensor, placement: Placement) -> Tensor:
+        return self.run_head(self.forward(tokens, placement))
+
+    def forward(self, tokens: Tensor, placement: Placement) -> Tensor:
+        hidden: Tensor = self.decoder(tokens, placement, self.cache)
+        return hidden

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import BinaryIO
 
@@ -39,6 +39,13 @@ class StockProgram:
         runner = inspect.getclosurevars(self.plain_callable).nonlocals["runner"]
         self.run: Run = runner.run
         self.tensors: dict[str, Tensor] = runner.extract_constants_map(False)
+        self._runner = runner
+
+    def borrow(self, tensors: Mapping[str, Tensor]) -> None:
+        """From now on, run on these tensors in place of its own of the same names. Nothing is copied."""
+        names = self._runner.get_constant_names_to_original_fqns()
+        renamed = {inner: tensors[name] for inner, name in names.items() if name in tensors}
+        self._runner.update_constant_buffer(renamed, False, False, user_managed=True)
 
 
 def load_program(library: bytes, device: torch.device) -> Run:

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from torchchat.runner import api
-from torchchat.runner.cli.flags.common import model_options, run_options
+from torchchat.runner.cli.flags.common import model_options, run_options, speculation_options
 from torchchat.runner.cli.summary import RANDOM_WEIGHTS, format_sizes
 from torchchat.runner.threads import default_threads
 
@@ -16,7 +16,7 @@ def api_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_model(args: argparse.Namespace) -> api.Model:
-    model = api.load(args.model, **api_options(args), **run_options(args))
+    model = api.load(args.model, **api_options(args), **run_options(args), **speculation_options(args))
     held, device = model.description, model.engine.backend.device
     print(f"Loaded {held.name} ({model.mode}, {held.dtype}, {device})", file=sys.stderr)
     if args.verbose:

@@ -10,7 +10,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from torchchat.exporter.programs import traceable
+from torchchat.exporter.programs import list_programs
+from torchchat.exporter.views import traceable
 from torchchat.models.compiling import launching
 from torchchat.models.sources.source import open_model
 from torchchat.quantize.plan import make_plan
@@ -40,7 +41,8 @@ JITFunction.run = compile_instead_of_running
 launching.chained_kernel_prefix = lambda device: "chained_" if GENERATION >= 90 else None
 recipe, _ = resolve_settings(parse_recipe('{"linear:int4": {}}'), "bf16", "cuda")
 config = replace(open_model("llama3", random_weights=True).config, layers=1)
-decoder = make_plan(config, recipe, torch.device("cuda"), None).decoder(tuned=True)
-for shape in ("block", 1), ("block", 128), ("block", 2048), ("sample", 1):
-    program = traceable(decoder, "cuda", *shape)
-    program.module(*program.inputs.values())
+plan = make_plan(config, recipe, torch.device("cuda"), None)
+for listed in list_programs(plan, dynamic_shapes=False):
+    if listed.name in ("block-1x1", "block-8x1", "block-1x128", "block-1x2048", "sample-1xany"):
+        program = traceable(plan.decoder(tuned=True), plan, listed)
+        program.module(*program.inputs.values())

@@ -6,6 +6,7 @@ import torch
 from tests.references import logits_in_pieces, relative_error, some_tokens, transformers_logits
 from torchchat.models.errors import TorchchatError
 from torchchat.models.sampling.host import draw
+from torchchat.models.sampling.row import Row
 from torchchat.models.sampling.settings import Sampling, noise_key
 from torchchat.runner.api import load
 
@@ -52,6 +53,36 @@ def test_padding_leaves_later_tokens_in_the_cache(model, expected):
 def test_nothing_out_of_range_reaches_a_kernel(model, tokens, start):
     with pytest.raises(TorchchatError):
         model.engine.backend.read(tokens, start)
+
+
+def test_scoring_gives_every_position(model, expected):
+    for length in 3, 7, 64:
+        assert (
+            relative_error(torch.cat(list(model.engine.backend.score(TOKENS[:length]))), expected[:length])
+            < 1e-5
+        )
+
+
+def test_a_step_mixes_sequences_and_drafts(model, expected, tiny_folder):
+    backend, other = model.engine.backend, some_tokens(40)
+    others = transformers_logits(tiny_folder, other)
+    model.engine.reserve(3)
+    backend.read(TOKENS[:61], 0, 2)
+    backend.read(other[:30], 0, 1)
+    backend.copy_prefix(1, 0, 9)
+    steps = [
+        [(2, 61), (2, 62), (2, 63), (0, 9), (1, 30), (1, 31)],
+        [(0, 10), (0, 11), (1, 32)],
+        [(1, 33)],
+        [(0, 12)],
+    ]
+    for places in steps:
+        rows = [Row((TOKENS if slot == 2 else other)[position], position, slot) for slot, position in places]
+        wanted = torch.stack([(expected if slot == 2 else others)[position] for slot, position in places])
+        assert relative_error(backend.step(rows), wanted) < 1e-5
+    with pytest.raises(TorchchatError, match="no slot 3"):
+        backend.step([Row(1, 0, 3)])
+    model.engine.reserve(1)
 
 
 def test_no_gradient_or_view_is_tracked(model):

@@ -23,13 +23,20 @@ class Scripted(Backend):
     def chunk_size(self, remaining):
         return min(remaining, 8)
 
-    def run_chunk(self, tokens, start, want_logits):
+    def run_chunk(self, tokens, start, slot):
         self.passes.append((start, len(tokens)))
-        if not want_logits:
-            return None
+        return torch.zeros(len(tokens), 1)
+
+    def run_step(self, tokens, placement):
+        return self.run_head(self.run_chunk(tokens, int(placement.positions), 0))
+
+    def run_head(self, hidden):
         logits, token = torch.zeros(1, 512), self.script.pop(0)
         logits[0, token or 0] = torch.nan if token is None else 100
         return logits
+
+    def use_cache(self, cache):
+        raise NotImplementedError
 
 
 @pytest.fixture(scope="module")

@@ -39,7 +39,7 @@ def multiply(x: Tensor, matrix: Matrix, count: int, precise: bool) -> Tensor:
 
 
 def _bands(stored: Tensor, count: int) -> tuple[Tensor, ...]:
-    return stored.chunk(math.gcd(len(stored), _MOST_BANDS, _ACCUMULATORS // count))
+    return stored.chunk(math.gcd(len(stored), _MOST_BANDS, max(1, _ACCUMULATORS // count)))
 
 
 def _join(sums: list[Tensor], count: int) -> Tensor:

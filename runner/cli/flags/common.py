@@ -97,7 +97,7 @@ def speculation_flags(parser: argparse.ArgumentParser, default: str = "auto") ->
         choices=("auto", "lookup", "off"),
         help=f"verify drafts where they pay, whenever the text gives one, or never ({default})",
     )
-    add("--speculate-k", type=count, metavar="N", help="the most tokens in a draft (7, or 5 from a model)")
+    add("--speculate-k", type=count, metavar="N", help="the most tokens in a draft (15, or 5 from a model)")
     add("--draft-checkpoint-path", metavar="PATH", help="draft with this smaller model or artifact")
     add("--draft-quantize", metavar="RECIPE", help="the draft model's recipe")
 

@@ -12,7 +12,11 @@ from torchchat.runner.cli.summary import RANDOM_WEIGHTS, format_sizes
 def run(args: argparse.Namespace) -> int:
     started = time.perf_counter()
     manifest = api.export(
-        args.model, args.output_dso_path, dynamic_shapes=args.dynamic_shapes, **api_options(args)
+        args.model,
+        args.output_dso_path,
+        dynamic_shapes=args.dynamic_shapes,
+        max_batch_size=args.max_batch_size,
+        **api_options(args),
     )
     model, target = manifest.model, manifest.target
     print(format_sizes(model), *model.notices, sep="\n")

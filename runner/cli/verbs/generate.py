@@ -80,6 +80,7 @@ def _record(model: Model, sample: int, completion: Completion) -> dict[str, obje
         "finish_reason": completion.finish_reason,
         "time_to_first_token_s": completion.time_to_first_token_s,
         "decode_tokens_per_s": completion.decode_tokens_per_s,
+        "tokens_per_pass": completion.tokens_per_pass,
         "total_s": completion.total_s,
         "seed": completion.seed,
         "sample": sample,
@@ -96,6 +97,8 @@ def _report_sample(
         f"Time to first token: {completion.time_to_first_token_s:.4f} sec",
         f"Bandwidth achieved: {step_bytes * completion.decode_tokens_per_s / 1e9:.2f} GB/s",
     ]
+    if model.engine.speculator:
+        lines.append(f"Tokens per pass: {completion.tokens_per_pass:.2f}")
     if completion.finish_reason == "length" and completion.draws < request.max_new_tokens:
         context = model.description.context_length
         lines.append(f"Stopped after {completion.draws} tokens, as the context of {context} is full.")

@@ -41,6 +41,7 @@ def _facts(artifact: Artifact) -> list[tuple[str, str]]:
         ("Recipe", json.dumps(model.recipe)),
         ("Context", f"{model.context_length} tokens"),
         ("Shapes", "dynamic" if manifest.dynamic_shapes else "static"),
+        ("Batch sizes", ", ".join(map(str, manifest.step_sizes))),
         ("Device", f"{target.device_type} ({target.instruction_set}, {target.machine})"),
         ("Torch", target.torch_version),
         ("Tokenizer", text.kind),

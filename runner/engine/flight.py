@@ -1,0 +1,67 @@
+"""A step that has been started for some jobs, and how its draws get back to them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from torchchat.models.sampling.settings import NOT_FINITE
+from torchchat.runner.backends.drawing import Step
+from torchchat.runner.engine.events import Completion, Logprob, Piece
+from torchchat.runner.engine.job import Job
+
+
+class Flight:
+    def __init__(self, step: Step, drafts: Mapping[Job, Sequence[int]], drawn: bool) -> None:
+        """The step's rows are each job's `rows(draft)`, in order."""
+        self.drafts, self.drawn = drafts, drawn
+        self._step = step
+        self._logprobs: dict[Job, Tensor] = {}
+
+    def _spans(self) -> Iterator[tuple[Job, Sequence[int], slice]]:
+        first = 0
+        for job, draft in self.drafts.items():
+            rows = slice(first, first := first + 1 + len(draft))
+            if not job.done:
+                yield job, draft, rows
+
+    def draw(self) -> None:
+        """Offsets follow from a job's tokens, so every earlier flight must have landed."""
+        if self.drawn:
+            return
+        logits = self._step.logits
+        for job, draft, rows in self._spans():
+            if job.request.logprobs is not None:
+                self._logprobs[job] = logits[rows].log_softmax(-1)
+            if job.offsets_logits:
+                offsets = torch.from_numpy(job.offsets(draft))
+                pinned = offsets.pin_memory() if logits.is_cuda else offsets  # or the copy would wait
+                logits[rows] += pinned.to(logits.device, non_blocking=True)
+        self._step.draw()
+        self.drawn = True
+
+    def land(self) -> Iterator[tuple[Job, Piece | Completion | None]]:
+        """Each job keeps its draws up to the first that differs from its draft. None: a draw was not finite.
+
+        A draw depends on its position and not on the pass, so these are the tokens of plain decoding.
+        """
+        for job, draft, rows in self._spans():
+            job.passes += len(job.tokens) > len(job.request.prompt)
+            for index, guess in enumerate([*draft, None]):
+                token = self._step.token(rows.start + index)
+                if token == NOT_FINITE:
+                    job.done = True
+                    yield job, None
+                    break
+                for event in job.record(token, self._logprob(job, index, token)):
+                    yield job, event
+                if job.done or token != guess:
+                    break
+
+    def _logprob(self, job: Job, index: int, token: int) -> Logprob | None:
+        if job.request.logprobs is None:
+            return None
+        row = self._logprobs[job][index]
+        best = row.topk(min(job.request.logprobs, len(row)))
+        top = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        return Logprob(token, float(row[token]), tuple(top))
