@@ -1,4 +1,4 @@
-"""The peers' side of benchmarks/cpu.py, which runs this file with the Python that has each peer.
+"""The peers' side of cpu.py and quality.py, which run this file with the Python that has each peer.
 
     cpu_peers.py JOB JSON_OF_ITS_ARGUMENTS
 
@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 Read = Callable[[list[int], int], None]  # tokens, and the position of the first
 
@@ -39,7 +40,7 @@ def rates(
     return results
 
 
-def llama_cpp(model: str, threads: int, context: int, **experiment: object) -> dict[str, float]:
+def open_gguf(model: str, threads: int, context: int) -> tuple[Any, Any]:
     """With llama.cpp's own defaults: repacked weights, flash attention, a float16 cache."""
     import llama_cpp as llama
 
@@ -48,7 +49,13 @@ def llama_cpp(model: str, threads: int, context: int, **experiment: object) -> d
     settings = llama.llama_context_default_params()
     settings.n_ctx = settings.n_batch = context
     settings.n_threads = settings.n_threads_batch = threads
-    state = llama.llama_init_from_model(weights, settings)
+    return weights, llama.llama_init_from_model(weights, settings)
+
+
+def llama_cpp(model: str, threads: int, context: int, **experiment: object) -> dict[str, float]:
+    import llama_cpp as llama
+
+    _, state = open_gguf(model, threads, context)
 
     def read(tokens: list[int], start: int) -> None:
         llama.llama_memory_seq_rm(llama.llama_get_memory(state), 0, start, -1)
@@ -57,6 +64,25 @@ def llama_cpp(model: str, threads: int, context: int, **experiment: object) -> d
         llama.llama_synchronize(state)
 
     return rates(read, **experiment)
+
+
+def llama_cpp_logits(model: str, threads: int, windows: list[list[int]], first: int, target: str) -> int:
+    """Saves each window's logits from position `first` to the last but one. Returns the weights' bytes."""
+    import llama_cpp as llama
+    import numpy as np
+
+    size = len(windows[0])
+    weights, state = open_gguf(model, threads, size)
+    shape = size - first - 1, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(weights))
+    table = np.lib.format.open_memmap(target, "w+", np.float32, (len(windows), *shape))
+    for rows, window in zip(table, windows, strict=True):
+        llama.llama_memory_clear(llama.llama_get_memory(state), True)
+        ids = (llama.llama_token * size)(*window)
+        batch = llama.llama_batch_get_one(ids, size)
+        batch.logits = (ctypes.c_int8 * size)(*(position >= first for position in range(size)))
+        assert llama.llama_decode(state, batch) == 0
+        rows[:] = np.ctypeslib.as_array(llama.llama_get_logits(state), shape)
+    return llama.llama_model_size(weights)
 
 
 def transformers(model: str, threads: int, dtype: str, **experiment: object) -> dict[str, float]:
@@ -88,5 +114,5 @@ def quantize(source: str, target: str, form: str) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (llama_cpp, transformers, quantize)}
+    jobs = {job.__name__: job for job in (llama_cpp, llama_cpp_logits, transformers, quantize)}
     print(json.dumps(jobs[sys.argv[1]](**json.loads(sys.argv[2]))))
