@@ -7,7 +7,8 @@ from tests.references import relative_error
 from tests.triton_device import DEVICE, HALF_DTYPES
 from torchchat.models.matrix import Fusion, project_reference
 from torchchat.quantize.float8 import Float8Matrix
-from torchchat.quantize.kernels.cuda import float8
+from torchchat.quantize.kernels.cuda import float8, one_token
+from torchchat.quantize.kernels.cuda.tiling import choose_tiling
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +102,14 @@ def test_a_product_with_its_fusion_is_as_accurate_as_the_twin(gated, tokens, dty
     assert (actual.shape, actual.dtype) == (twin.shape, twin.dtype)
     two_lines = 0 if tokens == 1 and dtype != torch.float32 else 2**-9  # bfloat16's own precision
     assert relative_error(actual, exact) <= max(1.2 * relative_error(twin, exact), two_lines)
+
+
+@pytest.mark.parametrize(("real_rows", "columns"), [(6144, 4096), (4096, 14336)])
+def test_the_tilings_of_llama3_on_rows_that_they_do_not_divide(real_rows, columns, monkeypatch):
+    tiling = choose_tiling(real_rows, columns, 8, columns, float8=True)
+    monkeypatch.setattr(one_token, "choose_tiling", lambda *_: tiling)
+    torch.manual_seed(0)
+    x = torch.randn(1, columns, device=DEVICE).to(HALF_DTYPES[-1])
+    matrix = stored(torch.randn(18, columns, device=DEVICE))
+    y = float8.project(x, matrix, Fusion(float32_output=True))
+    assert relative_error(y, x.float() @ matrix.dense().T) < 1e-4

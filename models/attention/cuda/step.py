@@ -24,8 +24,7 @@ from torchchat.models.compiling.launching import await_predecessor, can_chain, l
 
 _PROGRAMS = 256  # about two for each multiprocessor
 _MOST_SPLITS = 32
-_PER_ROW = 4
-_QUERIES = 16
+_FEWEST_QUERIES = 16  # the height of a tensor core's tile
 
 
 def attend_step(
@@ -33,9 +32,9 @@ def attend_step(
 ) -> Tensor:
     arguments = shared_arguments(qkv, rule, placement, cache, norms)
     rows, heads, kv_heads, width = qkv.shape[0], arguments["HEADS"], arguments["KV_HEADS"], arguments["WIDTH"]
-    queries = max(_QUERIES, triton.next_power_of_2(heads // kv_heads))
+    queries = max(_FEWEST_QUERIES, triton.next_power_of_2(heads // kv_heads))
     tile = tile_length(qkv, width)
-    workers = max(_PROGRAMS // kv_heads, _PER_ROW * rows)
+    workers = max(_PROGRAMS // kv_heads, 4 * rows)  # enough to even out a batch's depths
     tiles = 1 + triton.cdiv(arguments["CONTEXT"], tile)
     splits = triton.next_power_of_2(min(workers, tiles, _MOST_SPLITS, max(8, _PROGRAMS // rows)))
     sharing = {

@@ -67,7 +67,7 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     )
     outputs = matrix.rows // 2 if fusion.gated else matrix.rows
     y = x.new_empty(tokens, outputs, dtype=torch.float32 if fusion.float32_output else x.dtype)
-    tiling = _choose_tiling(x, matrix.rows, rounded)
+    tiling = _choose_tiling(x, matrix.rows)
     launchable(chained_float8_product)[
         triton.cdiv(tokens, tiling.tokens), triton.cdiv(matrix.rows, tiling.rows), 1
     ](
@@ -93,16 +93,15 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     return y
 
 
-def _choose_tiling(x: Tensor, rows: int, rounded: bool) -> _Tiling:
+def _choose_tiling(x: Tensor, rows: int) -> _Tiling:
     tokens = int(x.shape[0]) if has_static_value(x.shape[0]) else 2048
     stages = pipeline_stages(x)
-    if not rounded:
-        return _Tiling(max(8, triton.next_power_of_2(tokens)), 64, 256, 4, 2 * stages - 1)
-    own_tokens = 64 if tokens <= 256 else 128
-    own_rows = 256
-    while own_rows > 32 and triton.cdiv(tokens, own_tokens) * triton.cdiv(rows, own_rows) < _ENOUGH_PROGRAMS:
-        own_rows //= 2
-    return _Tiling(own_tokens, own_rows, 128, own_tokens // 16, stages)
+    deep = 2 * stages - 1  # small tiles wait for memory, so more of them are in flight
+    for tiling in _Tiling(128, 256, 128, 8, stages), _Tiling(128, 128, 128, 8, deep):
+        programs = triton.cdiv(tokens, tiling.tokens) * triton.cdiv(rows, tiling.rows)
+        if tokens >= tiling.tokens and programs >= _ENOUGH_PROGRAMS:
+            return tiling
+    return _Tiling(min(64, max(8, triton.next_power_of_2(tokens))), 64, 256, 4, deep)
 
 
 @triton.jit

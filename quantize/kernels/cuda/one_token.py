@@ -42,7 +42,7 @@ def serves(x: Tensor, matrix: Matrix) -> bool:
 def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     stored = {"FLOAT8": False} | stored_arguments(matrix)
     tiling = choose_tiling(
-        matrix.rows, stored["PADDED"] * stored["BITS"] // 8, stored["BITS"], stored["GROUP"]
+        matrix.rows, stored["PADDED"] * stored["BITS"] // 8, stored["BITS"], stored["GROUP"], stored["FLOAT8"]
     )
     programs = triton.cdiv(matrix.rows, tiling.rows)
     upcoming = stored_arguments(fusion.upcoming or matrix)
@@ -156,9 +156,6 @@ def chained_vector_product(
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     exists = output < (ROWS // 2 if GATED else ROWS)
     added = tl.load(residual + output, exists) if RESIDUAL else 0.0
-    row_scales = (
-        tl.load(scales + matrix_row(tl.arange(0, OWN_ROWS), ROWS, OWN_ROWS, GATED)) if FLOAT8 else 1.0
-    )
     if PREFETCH_BYTES > 0:
         start = upcoming.to(tl.pointer_type(tl.int8)) + PREFETCH_FROM + tl.program_id(0) * PREFETCH_BYTES
         prefetch(start, PREFETCH_BYTES, CHAINED)
@@ -213,12 +210,13 @@ def chained_vector_product(
         total = totals[(STEPS - 1) * BANDS + band]
         stacked = tl.where(tl.arange(0, BANDS)[:, None, None] == band, total[None, :, :], stacked)
     result = sum_buckets(stacked.reshape(BANDS * PARTS, WARPS * 32), PARTS)
+    row = matrix_row(tl.arange(0, OWN_ROWS), ROWS, OWN_ROWS, GATED)
     if FLOAT8:
-        result = result * FIELD_TO_CODE * row_scales
+        result = result * FIELD_TO_CODE * tl.load(scales + row)
     if GAIN:
         result *= _inverse_rms(squares, COLUMNS, EPS) / (early.to(tl.float32) if FLOAT16 else 1.0)
     if BIAS:
-        result += tl.load(bias + matrix_row(tl.arange(0, OWN_ROWS), ROWS, OWN_ROWS, GATED))
+        result += tl.load(bias + row)
     if GATED:
         gate, up = result.reshape(OUTPUTS, 2).split()
         result = activate(gate, GELU) * up

@@ -99,9 +99,15 @@ def load_vector(
 def float8_fields(quarters: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """One plane's e4m3 bytes as 16-bit floats: 2**-8 of their values in float16, and 2**-120 in bfloat16."""
     SHIFT: tl.constexpr = 7 if DTYPE == tl.float16 else 4  # lines the exponents up
-    signs = quarters if PLANE else quarters << 8
-    magnitudes = quarters >> 8 - SHIFT if PLANE else quarters << SHIFT
-    return signs & ~0x7FFF7FFF | magnitudes & 0x7F007F << SHIFT
+    SIGNS: tl.constexpr = ~0x7FFF7FFF
+    MAGNITUDES: tl.constexpr = 0x7F007F << SHIFT
+    if PLANE == 1:
+        fields = quarters & SIGNS | quarters >> 8 - SHIFT & MAGNITUDES
+    else:  # one multiply-add shifts the byte and carries its sign to the top
+        one = tl.num_programs(1)  # with constants, LLVM would take the halves apart
+        carried = (quarters & 0xFF00FF * one) * ((1 << SHIFT) * one) + (0x8000 - (0x80 << SHIFT)) * 0x10001
+        fields = carried & (SIGNS | MAGNITUDES)
+    return fields
 
 
 @triton.jit

@@ -13,8 +13,13 @@ class Tiling(NamedTuple):
     registers: int  # for each thread. Fewer let more programs wait with their weights loaded
 
 
-def choose_tiling(rows: int, row_bytes: int, bits: int, group_size: int) -> Tiling:
+def choose_tiling(rows: int, row_bytes: int, bits: int, group_size: int, float8: bool = False) -> Tiling:
     one_wave = rows <= _ONE_WAVE_ROWS
+    if float8:  # twice the arithmetic of 8-bit integers, which takes more warps to hide
+        if 2048 < row_bytes <= 4096 and not one_wave and rows <= 8192:
+            return Tiling(16, 8, 3, 80)
+        if 8192 < row_bytes <= 16384 and one_wave:
+            return Tiling(4, 4, 4, 128)
     many_scales = group_size * bits < 512  # several in a segment, which take registers
     if row_bytes <= 2048:
         warps = 4 if row_bytes > 1024 else 2
