@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 
 from torchchat.exporter.aoti.cpu_loops import cpu_loop_tuning
+from torchchat.exporter.aoti.headers import share_headers
 from torchchat.exporter.aoti.patching import replace
 from torchchat.exporter.aoti.subroutines import lower_subroutines
 from torchchat.exporter.aoti.triton_kernels import honour_register_limits, remember_kernel_analyses
@@ -23,7 +24,6 @@ from torchchat.models.artifact.manifest import Target
 _OPTIONS: dict[str, Any] = {
     "always_keep_tensor_constants": True,  # or small weights would be written into the code
     "aot_inductor.compile_wrapper_opt_level": "O0",  # the wrapper only calls kernels
-    "aot_inductor.precompile_headers": False,  # they take longer to build than they save
     "compile_threads": 1,  # the workers are the parallelism
 }
 _CUDA_OPTIONS = {"aot_inductor.embed_kernel_binary": True, "triton.autotune_pointwise": False}
@@ -37,6 +37,9 @@ def prepare(target: Target) -> None:
     if target.device_type == "cuda":
         remember_kernel_analyses()
         honour_register_limits()
+        config.aot_inductor.precompile_headers = False  # most programs have a core to themselves
+    else:
+        share_headers()
 
 
 def _pin_instruction_set(name: str) -> None:

@@ -38,7 +38,7 @@ def cpu_loop_tuning() -> Iterator[None]:
         # Inductor leaves loops over int16 scalar, for the compiler to vectorize.
         # GCC does that badly to a loop of 8 if it has unrolled it first.
         kept = [flag for flag in original(options) if flag != "fno-tree-loop-vectorize"]
-        return [*kept, "-param=max-completely-peel-times=4"]
+        return [*kept, "w", "-param=max-completely-peel-times=4"]
 
     def load(original: Any, kernel: Any, name: str, index: Any, dtype: torch.dtype, *mask: Any) -> Any:
         # Given a count, even a whole vector of integers is copied through the stack.
