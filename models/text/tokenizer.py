@@ -47,6 +47,10 @@ class Tokenizer(ABC):
         return self._special_pattern.split(text) if self.special_ids else [text]
 
     @functools.cached_property
+    def special_names(self) -> dict[int, str]:
+        return {token: spelling for spelling, token in self.special_ids.items()}
+
+    @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:
         longest_first = sorted(self.special_ids, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
