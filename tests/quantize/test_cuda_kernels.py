@@ -11,9 +11,11 @@ import torch
 from tests.references import relative_error
 from tests.triton_device import DEVICE, HALF_DTYPES, ON_GPU
 from torchchat.models.matrix import Fusion, project_reference
+from torchchat.quantize.float8 import Float8Matrix
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
-from torchchat.quantize.kernels.cuda import one_token, project
+from torchchat.quantize.kernels.cuda import few_tokens, many_tokens, one_token, project
 from torchchat.quantize.kernels.cuda.tiling import choose_tiling
+from torchchat.quantize.kernels.cuda.token_tiling import choose_blocks, choose_strips
 from torchchat.quantize.kernels.cuda.widening import widen
 from torchchat.quantize.kernels.packings import packing_for
 
@@ -23,9 +25,11 @@ PACKED = [
     (8, 32, True),
     (8, 8, True),
     (4, 0, True),
+    (4, 0, False),
+    (4, 96, True),
     *((4, g, False) for g in (32, 64, 128, 256)),
 ]
-FORMATS = [None, *PACKED]
+FORMATS = [None, "fp8", *PACKED]
 ROWS = 202 if ON_GPU else 22
 
 
@@ -33,6 +37,8 @@ def stored(rows, columns, form, dtype):
     torch.manual_seed(0)
     if form is None:
         matrix = FloatMatrix(rows, columns, dtype)
+    elif form == "fp8":
+        matrix = Float8Matrix(rows, columns)
     else:
         bits, group_size, symmetric = form
         matrix = IntegerMatrix(rows, columns, packing_for("cuda", bits, group_size), group_size, symmetric)
@@ -40,11 +46,12 @@ def stored(rows, columns, form, dtype):
     return matrix
 
 
-def assert_as_accurate_as_the_twin(x, matrix, fusion):
+def assert_as_accurate_as_the_twin(x, matrix, fusion, kept=slice(None)):
     wide = Fusion(**{k: v.float() if torch.is_tensor(v) else v for k, v in vars(fusion).items()})
     exact = project_reference(x.float(), matrix, wide)
     twin, actual = project_reference(x, matrix, fusion), project(x, matrix, fusion)
     assert (actual.shape, actual.dtype) == (twin.shape, twin.dtype)
+    actual, twin, exact = actual[kept], twin[kept], exact[kept]
     assert relative_error(actual, exact) <= max(
         1.5 * relative_error(twin, exact), torch.finfo(x.dtype).eps / 2
     )
@@ -56,7 +63,7 @@ def random(*shape, dtype):
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize("form", FORMATS, ids=str)
-@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("tokens", [1, 5, 9])
 class TestProducts:
     def test_norm_bias_and_gate_on_an_odd_width(self, tokens, form, dtype):
         fusion = Fusion(1 + random(576, dtype=dtype) / 4, 1e-5, random(ROWS, dtype=dtype), gated="silu")
@@ -89,9 +96,35 @@ def test_the_tilings_of_llama3_on_rows_that_they_do_not_divide(
     assert_as_accurate_as_the_twin(random(1, columns, dtype=dtype), matrix, fusion)
 
 
+@pytest.mark.parametrize("tokens", [8, 32] if ON_GPU else [8])
+@pytest.mark.parametrize("form", [None, (8, 0, True), (4, 128, False)], ids=str)
+@pytest.mark.parametrize("real_rows", [4096, 6144, 28672])
+def test_the_tilings_for_several_tokens_keep_a_padding_row_to_itself(real_rows, form, tokens, monkeypatch):
+    real = {"ROWS": real_rows}
+    monkeypatch.setattr(few_tokens, "choose_strips", lambda stored: choose_strips(stored | real))
+    monkeypatch.setattr(
+        many_tokens, "choose_blocks", lambda stored, *rest: choose_blocks(stored | real, *rest)
+    )
+    dtype = HALF_DTYPES[-1]
+    rows, columns = (512, 4096) if ON_GPU else (16, 2048)
+    matrix, x = stored(rows, columns, form, dtype), random(tokens, columns, dtype=dtype)
+    x[-1] = torch.nan
+    fusion = Fusion(1 + random(columns, dtype=dtype) / 4, 1e-5, gated="silu", upcoming=matrix)
+    assert_as_accurate_as_the_twin(x, matrix, fusion, kept=slice(-1))
+
+
+def test_split_columns_keep_a_padding_row_to_itself():
+    dtype = HALF_DTYPES[-1]
+    matrix, x = stored(ROWS, 512, (4, 128, False), dtype), random(16, 512, dtype=dtype)
+    clean = project(x, matrix, Fusion())
+    x[-1] = torch.nan
+    assert torch.equal(project(x, matrix, Fusion())[:-1], clean[:-1])
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
 @pytest.mark.parametrize("size", [2e4, 1e-4])
-def test_the_fused_norm_keeps_float16_in_range(size):
-    x = (torch.rand(1, 512, device=DEVICE) * size).half()
+def test_the_fused_norm_keeps_float16_in_range(size, tokens):
+    x = (torch.rand(tokens, 512, device=DEVICE) * size).half()
     fusion = Fusion(
         torch.full([512], 20 if size > 1 else 0.01, device=DEVICE).half(), 1e-6, float32_output=True
     )
@@ -104,10 +137,11 @@ def test_widening_gives_the_stored_values(form):
     torch.testing.assert_close(widen(matrix, torch.float32), matrix.dense(), rtol=1e-6, atol=1e-7)
 
 
-def test_gelu_and_a_scale():
+@pytest.mark.parametrize("tokens", [1, 4, 16])
+def test_gelu_and_a_scale(tokens):
     dtype = HALF_DTYPES[-1]
-    fusion = Fusion(gated="gelu_tanh", scale=0.22, residual=random(1, ROWS // 2, dtype=dtype) / 10)
-    assert_as_accurate_as_the_twin(random(1, 512, dtype=dtype), stored(ROWS, 512, None, dtype), fusion)
+    fusion = Fusion(gated="gelu_tanh", scale=0.22, residual=random(tokens, ROWS // 2, dtype=dtype) / 10)
+    assert_as_accurate_as_the_twin(random(tokens, 512, dtype=dtype), stored(ROWS, 512, None, dtype), fusion)
 
 
 def test_every_kernel_compiles_and_only_hopper_chains(tmp_path):
@@ -121,7 +155,7 @@ def test_every_kernel_compiles_and_only_hopper_chains(tmp_path):
     with ThreadPoolExecutor() as pool:
         for generation, output in zip(shared_bytes, pool.map(compile_for, shared_bytes), strict=True):
             kernels = [json.loads(line) for line in output.splitlines()]
-            assert len({kernel["name"] for kernel in kernels}) == 10
+            assert len({kernel["name"] for kernel in kernels}) == 13
             for kernel in kernels:
                 assert kernel["shared_bytes"] <= shared_bytes[generation]
                 assert kernel["chains"] == (generation == 90 and kernel["name"].startswith("chained_"))

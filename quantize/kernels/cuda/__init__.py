@@ -1,33 +1,30 @@
 """Products on a GPU: which kernel serves which format and number of tokens."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from torchchat.models.attention.cuda import attend
 from torchchat.models.decoder import Kernels
 from torchchat.models.matrix import Fusion, Matrix
 from torchchat.quantize.formats import IntegerMatrix
-from torchchat.quantize.kernels.cuda import one_token
-from torchchat.quantize.kernels.cuda.widening import multiply_packed, widen
-
-# Past this, writing the widened matrix out for cuBLAS costs less than a slower product.
-_MOST_TOKENS_PACKED = 128
+from torchchat.quantize.kernels.cuda import few_tokens, float8, many_tokens, one_token
+from torchchat.quantize.kernels.cuda.output_norm import add_normed
+from torchchat.quantize.kernels.cuda.widening import widen
 
 
 def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
-    tokens = x.shape[0]
-    if statically_known_true(tokens == 1) and one_token.serves(x, matrix):
-        return one_token.project(x, matrix, fusion)
-    x = fusion.before(x)
-    if not isinstance(matrix, IntegerMatrix):
-        return fusion.after(F.linear(x, matrix.dense()))
-    if has_static_value(tokens) and tokens <= _MOST_TOKENS_PACKED and x.dtype != torch.float32:
-        return fusion.after(multiply_packed(x, matrix)).to(
-            torch.float32 if fusion.float32_output else x.dtype
-        )
-    return fusion.after(F.linear(x, widen(matrix, x.dtype)))
+    if has_static_value(x.shape[0]):
+        if x.shape[0] == 1 and one_token.serves(x, matrix):
+            return one_token.project(x, matrix, fusion)
+        if few_tokens.serves(x, matrix):
+            return few_tokens.project(x, matrix, fusion)
+        if many_tokens.serves(x, matrix):
+            return many_tokens.project(x, matrix, fusion)
+    if float8.serves(x, matrix):
+        return float8.project(x, matrix, fusion)
+    dense = widen(matrix, x.dtype) if isinstance(matrix, IntegerMatrix) else matrix.dense()
+    return fusion.after(F.linear(fusion.before(x), dense))
 
 
-KERNELS = Kernels(project, attend)
+KERNELS = Kernels(project, attend, attend_normed=attend, add_normed=add_normed)
