@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +18,7 @@ from torchchat.models.artifact.manifest import Manifest
 from torchchat.models.artifact.target import host_target
 from torchchat.models.compiling.chaining import chained_kernel_prefix
 from torchchat.models.machine.devices import find_device
-from torchchat.models.machine.resources import available_memory, require_room
+from torchchat.models.machine.resources import available_memory, require_compiler, require_room
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.plan import describe, plan_source
 from torchchat.quantize.recipe import Recipe
@@ -37,19 +38,24 @@ def export_dso(
 ) -> Manifest:
     """`recipe` has been through `resolve_settings`."""
     device = find_device(recipe.device or "fast")
-    plan = plan_source(source, recipe, device, context_length)
+    # Spending a budget takes minutes, so it waits until what can be refused has been.
+    plan = plan_source(source, replace(recipe, budget=None), device, context_length)
     programs = list_programs(plan, dynamic_shapes, max_batch_size)
     description = describe(plan, source, recipe)
-    manifest = Manifest(
-        description, source.text.describe(), host_target(device), programs, chained_kernel_prefix(device)
-    )
-    decoder = plan.decoder(tuned=False)
-    largest = max(tensor.nbytes for tensor in decoder.parameters())
+    largest = max(tensor.nbytes for tensor in plan.decoder(tuned=False).parameters())
     require_room(
         3 * largest, available_memory(), "memory to convert the largest matrix", "Close other programs."
     )
 
     with replacing(path, description.weight_bytes + _CODE_AND_TEXT_BYTES) as file, torch.inference_mode():
+        if recipe.budget:
+            require_compiler("Export")
+            plan = plan_source(source, recipe, device, context_length)
+            programs = list_programs(plan, dynamic_shapes, max_batch_size)
+            description = describe(plan, source, recipe)
+        manifest = Manifest(
+            description, source.text.describe(), host_target(device), programs, chained_kernel_prefix(device)
+        )
         compiled = compile_programs(plan, manifest.target, device, programs)
         stock = compiled.pop(programs[0])
         libraries = {program.file: result.library for program, result in compiled.items()}
@@ -57,7 +63,7 @@ def export_dso(
         offsets = {
             constant.name.removeprefix("decoder."): start + constant.offset for constant in stock.constants
         }
-        _write_tensors(file, offsets, stored_tensors(decoder, source, device))
+        _write_tensors(file, offsets, stored_tensors(plan.decoder(tuned=False), source, device))
         file.seek(start + stock.tail_size - len(CLOSING_MARK))
         file.write(CLOSING_MARK)
     return manifest

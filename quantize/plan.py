@@ -123,12 +123,10 @@ def plan_source(
     A budget is spent here, which takes the weights.
     """
     plan = make_plan(source.config, recipe, device, context_length)
-    if any(scheme.floating for scheme in recipe.schemes) and torch.cuda.get_device_capability(device) < (
-        8,
-        9,
-    ):
+    uses_fp8 = any(scheme.floating for scheme in recipe.schemes)
+    if uses_fp8 and torch.cuda.get_device_capability(device) < (8, 9):
         raise TorchchatError(
-            f"linear:fp8 needs an Ada or Hopper GPU (sm_89) or a later one, not a "
+            "linear:fp8 needs an Ada or Hopper GPU (sm_89) or a later one, not a "
             f"{torch.cuda.get_device_name(device)}. Use linear:int8."
         )
     decoder = plan.decoder(tuned=False)

@@ -45,7 +45,7 @@ def check_settings(
     if max_seq_length not in (None, held.context_length):
         cause = f"has a context of {held.context_length} tokens, not {max_seq_length}"
         raise _refusal(artifact, "--max-seq-length", cause)
-    if recipe.layer or recipe.head or recipe.embedding:
+    if recipe.schemes or recipe.rules:
         _check_schemes(artifact, resolved)
     return resolved.device
 
@@ -96,11 +96,15 @@ def _check_schemes(artifact: Artifact, recipe: Recipe) -> None:
     from torchchat.quantize.plan import make_plan
 
     held = artifact.manifest.model
-    ours, theirs = (
-        make_plan(held.config, candidate, torch.device(held.device_type), held.context_length).schemes
-        for candidate in (parse_recipe(held.recipe), recipe)
-    )
-    if ours != theirs:
+
+    def meaning(recipe: Recipe) -> object:
+        plan = make_plan(held.config, recipe, torch.device(held.device_type), held.context_length)
+        schemes = {
+            name: each and (each, each.method) for name, each in (plan.schemes | plan.overrides).items()
+        }
+        return schemes, recipe.budget, recipe.without_paths().calibration
+
+    if meaning(parse_recipe(held.recipe)) != meaning(recipe):
         raise _refusal(artifact, "--quantize", f"was exported with another recipe, {json.dumps(held.recipe)}")
 
 

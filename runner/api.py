@@ -146,7 +146,7 @@ def load(
         from torchchat.runner.backends.eager import EagerBackend
 
         recipe = _resolve(recipe, dtype, device)
-        source = _open_source(model, files, model_directory, hf_token, random_weights)
+        source = _open_source(model, recipe, files, model_directory, hf_token, random_weights)
         text = source.text
         if compile or compile_prefill:
             backend = CompiledBackend(source, recipe, max_seq_length, compile_prefill)
@@ -195,7 +195,7 @@ def export(
     recipe = _resolve(parse_recipe(quantize), dtype, device)
     set_threads(threads)
     files = _files(checkpoint_path, gguf_path, params_path, params_table, tokenizer_path, adapter_path)
-    source = _open_source(model, files, model_directory, hf_token, random_weights)
+    source = _open_source(model, recipe, files, model_directory, hf_token, random_weights)
     path = Path(output_dso_path).expanduser()
     return export_dso(
         source,
@@ -262,17 +262,20 @@ def _files(
 
 def _open_source(
     model: StrPath | None,
+    recipe: Recipe,
     files: Mapping[str, Any],
     model_directory: StrPath | None,
     hf_token: str | None,
     random_weights: bool,
 ) -> "ModelSource":
     from torchchat.models.sources.source import open_model
+    from torchchat.runner.calibration import with_calibration
 
-    return open_model(
+    source = open_model(
         None if model is None else os.fspath(model),
         model_directory=_path(model_directory),
         hf_token=hf_token,
         random_weights=random_weights,
         **files,
     )
+    return with_calibration(source, recipe)

@@ -30,7 +30,7 @@ class Hessian:
             products[:first, first:last] = products[first:last, :first].T
         # Each column is damped by a share of its own energy, since a few outliers dwarf the mean.
         # The fewer the tokens, the more of what they show about pairs of columns is chance.
-        damping = 0.2 + 0.7 * columns / tokens if damping is None else damping
+        damping = 0.4 + 0.7 * columns / tokens if damping is None else damping
         products.diagonal().add_(damping * energy + 0.01 * energy.median() + 1e-20)
         ascending = self.order.flip(0)
         products = products[ascending[:, None], ascending]
