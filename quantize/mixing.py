@@ -16,9 +16,12 @@ from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.methods.budget import Widening, choose_widenings
 from torchchat.quantize.methods.calibrated import CalibratedSource
 from torchchat.quantize.methods.sensitivity import sensitivities
+from torchchat.quantize.recipe import Recipe
 from torchchat.quantize.recipe_json import shorten
 from torchchat.quantize.recipe_sections import Budget, Rule
 from torchchat.quantize.scheme import Scheme
+
+_MOST_NAMED = 12
 
 
 def ruled_schemes(rules: tuple[Rule, ...], config: ModelConfig) -> dict[str, Scheme | None]:
@@ -62,6 +65,17 @@ def widened_schemes(
     gains = sensitivities(matrices, CalibratedSource.of(source), device)
     chosen = choose_widenings({name: Widening(gains[name], extra[name]) for name in narrow}, spare_bytes)
     return {name: scheme for name, scheme in wide.items() if name in chosen}
+
+
+def budget_notices(
+    overrides: Mapping[str, Scheme | None], recipe: Recipe, config: ModelConfig
+) -> tuple[str, ...]:
+    if recipe.budget is None:
+        return ()
+    ruled = ruled_schemes(recipe.rules, config)
+    names = [name for name in overrides if name not in ruled]
+    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return (f"The budget gives 8 bits to {', '.join(names[:_MOST_NAMED]) or 'no matrix'}{more}.",)
 
 
 def _spare_bytes(budget: Budget, decoder: Decoder, matrices: list[Matrix]) -> int:

@@ -19,7 +19,7 @@ from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
 from torchchat.quantize.interleaved import InterleavedMatrix
 from torchchat.quantize.kept import kept_schemes, source_notices
 from torchchat.quantize.kernels.packings import packing_for
-from torchchat.quantize.mixing import ruled_schemes, stored_bytes, widened_schemes
+from torchchat.quantize.mixing import budget_notices, ruled_schemes, stored_bytes, widened_schemes
 from torchchat.quantize.recipe import Recipe
 from torchchat.quantize.scheme import Scheme
 
@@ -185,7 +185,7 @@ def describe(plan: Plan, source: ModelSource, recipe: Recipe) -> Description:
         stored=stored,
         cache_bytes=cache_bytes,
         file_flags=source.file_flags,
-        notices=source_notices(decoder, source),
+        notices=source_notices(decoder, source) + budget_notices(plan.overrides, recipe, plan.config),
     )
 
 

@@ -126,6 +126,8 @@ def test_a_budget_is_spent_on_less_error_and_leaves_a_rule_alone(tiny_folder, te
     recipe = {"linear:int4": {}, "rules": rules, "budget": {"megabytes": megabytes}, "calibration": text}
     mixed, tokens = backend(tiny_folder, recipe), list(range(100, 160))
     assert megabytes - 0.012 < mixed.description.weight_bytes / 1e6 <= megabytes
+    [notice] = mixed.description.notices
+    assert "8 bits to blocks." in notice and ".out" not in notice
     assert {block.out.packing.bits for block in mixed.decoder.blocks} == {4}
     exact = transformers_logits(tiny_folder, tokens)
     assert divergence(exact, logits(mixed, tokens)) < 0.7 * divergence(exact, logits(narrow, tokens))
