@@ -14,7 +14,7 @@ _ROWS = 32  # scored at once
 
 @dataclass(frozen=True)
 class Scores:
-    """In nats for each token. The last four need a reference; KL is of the reference from the model."""
+    """Perplexity is for each token, and KL(reference || model) in nats. The last four need a reference."""
 
     window: int
     windows: int
@@ -46,7 +46,7 @@ def score_windows(
 
 def _token_scores(targets: Tensor, logits: Tensor, reference: Tensor | None = None) -> Tensor:
     """`[figures, tokens]`: the loss; and the reference's loss, the KL, and whether the top tokens agree."""
-    # In float32, the sum over a vocabulary is off by more than the KL of a 16-bit model.
+    # float64, since a 16-bit model's KL is a small difference between large sums.
     ours, targets = logits.log_softmax(-1, dtype=torch.float64), targets.to(logits.device)[:, None]
     figures = [-ours.gather(1, targets)[:, 0]]
     if reference is not None:
