@@ -1,4 +1,4 @@
-"""The peers' side of cpu.py and quality.py, which run this file with the Python that has each peer.
+"""The peers' side of the CPU's benchmarks, which run this file with the Python that has each peer.
 
     cpu_peers.py JOB JSON_OF_ITS_ARGUMENTS
 
@@ -85,6 +85,40 @@ def llama_cpp_logits(model: str, threads: int, windows: list[list[int]], first: 
     return llama.llama_model_size(weights)
 
 
+def llama_cpp_lookup(
+    model: str, threads: int, prompt: list[int], stop_ids: list[int], lengths: list[int]
+) -> list[float]:
+    """Greedy tokens/s, plain and then with llama-cpp-python's own drafter, for answers of those lengths."""
+    import llama_cpp as llama
+    import numpy as np
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+    weights, state = open_gguf(model, threads, len(prompt) + max(lengths) + 8)
+    vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(weights))
+    lookup = LlamaPromptLookupDecoding(num_pred_tokens=3)  # its kernels take four tokens at once
+
+    def best_after(tokens: list[int], start: int, rows: int) -> list[int]:
+        llama.llama_memory_seq_rm(llama.llama_get_memory(state), 0, start, -1)
+        ids = (llama.llama_token * len(tokens))(*tokens)
+        batch = llama.llama_batch_get_one(ids, len(tokens))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[0] * (len(tokens) - rows), *[1] * rows)
+        assert llama.llama_decode(state, batch) == 0
+        return np.ctypeslib.as_array(llama.llama_get_logits(state), (rows, vocab_size)).argmax(1).tolist()
+
+    first, results = best_after(prompt, 0, 1), []
+    for drafts, length in enumerate(lengths):
+        tokens, started = prompt + first, time.perf_counter()
+        while len(tokens) < len(prompt) + length and tokens[-1] not in stop_ids:
+            draft = lookup(np.array(tokens, np.intc)).tolist() if drafts else []
+            best = best_after(tokens[-1:] + draft, len(tokens) - 1, 1 + len(draft))
+            for token, guess in zip(best, [*draft, None], strict=True):
+                tokens.append(token)
+                if token != guess or token in stop_ids:
+                    break
+        results.append((len(tokens) - len(prompt) - 1) / (time.perf_counter() - started))
+    return results
+
+
 def transformers(model: str, threads: int, dtype: str, **experiment: object) -> dict[str, float]:
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
@@ -114,5 +148,7 @@ def quantize(source: str, target: str, form: str) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (llama_cpp, llama_cpp_logits, transformers, quantize)}
+    jobs = {
+        job.__name__: job for job in (llama_cpp, llama_cpp_logits, llama_cpp_lookup, transformers, quantize)
+    }
     print(json.dumps(jobs[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,7 @@ class Model:
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         apply_chat_template: bool = False,
+        schema: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> Request:
         """A checked request for `engine`. `sampling` takes the fields of `Sampling`."""
@@ -72,7 +73,13 @@ class Model:
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         request = Request(ids, max_new_tokens, Sampling(**sampling), seed, sample, stops, ignore_eos)
         engine.check(request)
-        return request
+        if schema is None:
+            return request
+        from torchchat.runner.structured.schemas import json_schema_constraint
+
+        if ignore_eos:
+            raise TorchchatError("A schema decides where the text ends. Leave --ignore-eos out.")
+        return replace(request, constraint=json_schema_constraint(engine, schema))
 
     def warm_up(self, request: Request) -> float:
         """Pays the one-time costs that would count in that request's times. Returns the seconds they took."""

@@ -40,6 +40,7 @@ def plan_experiment(
         context_length=context,
         threads=torch.get_num_threads() if held.device_type == "cpu" else None,
         sequential_prefill=model.engine.backend.sequential_prefill,
+        speculation=str(model.engine.speculator) if model.engine.speculator else None,
         prompt_tokens=lengths,
         depths=depths,
         new_tokens=new_tokens,

@@ -58,7 +58,9 @@ def benchmark(
     def decode(depth: int) -> Decode:
         rate = median(each.decode_tokens_per_s for each in timed[depth + 1, new_tokens])
         step_bytes = held.bytes_read_per_token(depth + 1 + new_tokens // 2)
-        return Decode(depth=depth, tokens_per_s=rate, bandwidth_share=rate * step_bytes / bandwidth)
+        per_pass = median(each.tokens_per_pass for each in timed[depth + 1, new_tokens])
+        share = rate / per_pass * step_bytes / bandwidth
+        return Decode(depth=depth, tokens_per_s=rate, tokens_per_pass=per_pass, bandwidth_share=share)
 
     return Report(
         format_version=FORMAT_VERSION,

@@ -17,6 +17,7 @@ class Experiment(TypedDict):
     context_length: int
     threads: int | None  # None on a GPU
     sequential_prefill: bool
+    speculation: str | None  # None: off
     prompt_tokens: list[int]
     depths: list[int]
     new_tokens: int
@@ -31,6 +32,7 @@ class Prefill(TypedDict):
 class Decode(TypedDict):
     depth: int
     tokens_per_s: float
+    tokens_per_pass: float
     bandwidth_share: float
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from torchchat.models.description import Description
 from torchchat.models.errors import TorchchatError
 from torchchat.models.machine.devices import free_memory
 from torchchat.models.machine.resources import require_room
@@ -56,10 +57,10 @@ def pool_size(backends: Sequence[Backend], asked: int | None) -> int:
     return asked
 
 
-def overflow(backend: Backend) -> TorchchatError:
+def overflow(description: Description) -> TorchchatError:
     remedy = (
         "This model overflows float16: export or load the model with --dtype bf16."
-        if backend.description.dtype == "float16"
+        if description.dtype == "float16"
         else "The weights are probably damaged: download or export the model again."
     )
     return TorchchatError(f"The model's output is NaN or infinite. {remedy}")

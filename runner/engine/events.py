@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from torchchat.models.errors import TorchchatError
 from torchchat.models.sampling.settings import Sampling
 
 
@@ -83,3 +84,6 @@ class Completion:
     def tokens_per_pass(self) -> float:
         """Above 1 where drafts were accepted."""
         return (self.draws - 1) / self.passes if self.passes else 1.0
+
+
+Event = Piece | Completion | TorchchatError

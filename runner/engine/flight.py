@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from torchchat.models.errors import TorchchatError
 from torchchat.models.sampling.settings import NOT_FINITE
 from torchchat.runner.backends.drawing import Step
-from torchchat.runner.engine.events import Completion, Logprob, Piece
+from torchchat.runner.engine.checks import overflow
+from torchchat.runner.engine.events import Event, Logprob
 from torchchat.runner.engine.job import Job
 
 
@@ -17,6 +19,7 @@ class Flight:
         self.drafts, self.drawn = drafts, drawn
         self._step = step
         self._logprobs: dict[Job, Tensor] = {}
+        self._failures: dict[Job, TorchchatError] = {}
 
     def _spans(self) -> Iterator[tuple[Job, Sequence[int], slice]]:
         first = 0
@@ -33,30 +36,39 @@ class Flight:
         for job, draft, rows in self._spans():
             if job.request.logprobs is not None:
                 self._logprobs[job] = logits[rows].log_softmax(-1)
-            if job.offsets_logits:
-                offsets = torch.from_numpy(job.offsets(draft))
-                pinned = offsets.pin_memory() if logits.is_cuda else offsets  # or the copy would wait
-                logits[rows] += pinned.to(logits.device, non_blocking=True)
+            try:
+                if job.offsets_logits:
+                    offsets = torch.from_numpy(job.offsets(draft))
+                    pinned = offsets.pin_memory() if logits.is_cuda else offsets  # or the copy would wait
+                    logits[rows] += pinned.to(logits.device, non_blocking=True)
+            except TorchchatError as error:  # its constraint's
+                self._failures[job] = error
         self._step.draw()
         self.drawn = True
 
-    def land(self) -> Iterator[tuple[Job, Piece | Completion | None]]:
-        """Each job keeps its draws up to the first that differs from its draft. None: a draw was not finite.
+    def land(self) -> Iterator[tuple[Job, Event]]:
+        for job, draft, rows in self._spans():
+            job.passes += len(job.tokens) > len(job.request.prompt)
+            try:
+                if job in self._failures:
+                    raise self._failures[job]
+                yield from ((job, event) for event in self._accept(job, draft, rows.start))
+            except TorchchatError as error:  # ends this job alone
+                job.done = True
+                yield job, error
+
+    def _accept(self, job: Job, draft: Sequence[int], first_row: int) -> Iterator[Event]:
+        """The job keeps its draws, up to the first that differs from its draft.
 
         A draw depends on its position and not on the pass, so these are the tokens of plain decoding.
         """
-        for job, draft, rows in self._spans():
-            job.passes += len(job.tokens) > len(job.request.prompt)
-            for index, guess in enumerate([*draft, None]):
-                token = self._step.token(rows.start + index)
-                if token == NOT_FINITE:
-                    job.done = True
-                    yield job, None
-                    break
-                for event in job.record(token, self._logprob(job, index, token)):
-                    yield job, event
-                if job.done or token != guess:
-                    break
+        for index, guess in enumerate([*draft, None]):
+            token = self._step.token(first_row + index)
+            if token == NOT_FINITE:
+                raise overflow(job.description)
+            yield from job.record(token, self._logprob(job, index, token))
+            if job.done or token != guess:
+                return
 
     def _logprob(self, job: Job, index: int, token: int) -> Logprob | None:
         if job.request.logprobs is None:

@@ -21,7 +21,7 @@ class Job:
     def __init__(
         self, request: Request, description: Description, tokenizer: Tokenizer, stop_ids: Sequence[int]
     ) -> None:
-        self.request = request
+        self.request, self.description = request, description
         self.tokens = list(request.prompt)
         self.slot = -1  # none yet
         self.cached = 0  # how many of `tokens` the slot holds

@@ -10,14 +10,14 @@ from torchchat.models.errors import TorchchatError
 from torchchat.models.text.assets import TextAssets
 from torchchat.models.text.tokenizer import load_tokenizer
 from torchchat.runner.backends.base import Backend
-from torchchat.runner.engine.checks import check_request, overflow, pool_size
-from torchchat.runner.engine.events import Completion, Piece, Request
+from torchchat.runner.engine.checks import check_request, pool_size
+from torchchat.runner.engine.events import Completion, Event, Piece, Request
 from torchchat.runner.engine.flight import Flight
 from torchchat.runner.engine.job import Job
 from torchchat.runner.engine.slots import Slots
 from torchchat.runner.speculation.planner import Speculator
 
-Events = list[tuple[Job, Piece | Completion | TorchchatError]]
+Events = list[tuple[Job, Event]]
 
 # The prompt tokens that one `step` reads, when nothing is decoding and when something is.
 _PROMPT_BUDGET = {"cpu": (256, 64), "cuda": (2048, 1024)}
@@ -173,7 +173,7 @@ class Engine:
             self._flights.append(Flight(self.backend.drawer.repeat(), last.drafts, at_once))
 
     def _land(self, flight: Flight) -> Events:
-        events: Events = [(job, event or overflow(self.backend)) for job, event in flight.land()]
+        events = list(flight.land())
         self._retire()
         return events
 

@@ -39,6 +39,10 @@ class Speculator:
         # What a job learns is its own, so that a seeded request does not depend on those before it.
         self._states: WeakKeyDictionary[Job, tuple[Lookup, Agreement]] = WeakKeyDictionary()
 
+    def __str__(self) -> str:
+        drafters = "".join(f", from {each.description.name}" for each in self.backends)
+        return f"{'lookup' if self._forced else 'auto'}, up to {self.longest} tokens{drafters}"
+
     def forget(self) -> None:
         """The caches have been written over."""
         if self._model:

@@ -36,9 +36,14 @@ def make_speculator(
     backend: Backend, mode: str | None, longest: int | None, drafter: Backend | None, compiles: bool
 ) -> Speculator | None:
     """`compiles`: each further size of step would be compiled at launch, which drafts seldom repay."""
-    asked = mode == "lookup" or longest is not None or drafter is not None
     most = backend.step_sizes[-1] - 1
-    if mode == "off" or (not asked and (compiles or not most or backend.description.random_weights)):
+    needed = mode == "lookup" or longest is not None or drafter is not None
+    unasked = not needed and mode is None
+    if (
+        mode == "off"
+        or not (most or needed)
+        or (unasked and (compiles or backend.description.random_weights))
+    ):
         return None
     if (longest or 1) > most:
         raise TorchchatError(

@@ -114,7 +114,16 @@ def test_an_export_for_an_older_cpu_runs_here_and_not_the_reverse(tiny_folder, t
     if (older := {"avx512": "avx2", "avx2": "default"}.get(host)) is None:
         pytest.skip("needs AVX2")
     environment = os.environ | {"ATEN_CPU_CAPABILITY": older}
-    flags = ["--device", "cpu", "--dtype", "fp32", "--output-dso-path", tmp_path / "older.so"]
+    flags = [
+        "--device",
+        "cpu",
+        "--dtype",
+        "fp32",
+        "--max-batch-size",
+        1,
+        "--output-dso",
+        tmp_path / "older.so",
+    ]
     subprocess.run(command("export", tiny_folder, *flags), env=environment, check=True)
     assert generated_ids(tmp_path / "older.so") == eager_ids(tiny_folder)
     refused = subprocess.run(

@@ -10,29 +10,31 @@ from torchchat.models.artifact.container import open_artifact
 from torchchat.runner.api import load
 
 TOKENS = some_tokens(300)
-ENDS = [5, 6, 290, 293, 294, 295]
+ENDS = [7, 8, 290, 293, 294, 295]
 CASES = {
-    "int8-rows-bf16": ({"linear:int8": {}, "embedding": {"bitwidth": 4, "groupsize": 32}}, "bf16", False),
-    "int4-256-fp16-tied": ({"linear:int4": {"groupsize": 256}}, "fp16", True),
+    "int8-rows-bf16": ({"linear:int8": {}, "embedding": {"bitwidth": 4, "groupsize": 32}}, "bf16", False, 8),
+    "int4-256-fp16-tied": ({"linear:int4": {"groupsize": 256}}, "fp16", True, 4),
     "int4-32-and-int8-8-fp32": (
         {
             "linear:int4": {"groupsize": 32, "node_type": "!output"},
             "linear:int8": {"groupsize": 8, "node_type": "output"},
             "embedding": {"bitwidth": 8, "groupsize": 8},
+            "rules": [{"match": "blocks.1.down", "linear:int8": {}}],  # so that the layers differ
         },
         "fp32",
         False,
+        1,
     ),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_an_artifact_agrees_with_its_twin_on_an_odd_width_with_biases(case, device, exported, tmp_path):
-    recipe, dtype, tied = CASES[case]
+    recipe, dtype, tied, batch = CASES[case]
     sizes = {"hidden_size": 288, "intermediate_size": 200, "max_position_embeddings": 300}
     folder = save_tiny_model("llama", tmp_path / "odd", tie_word_embeddings=tied, **sizes)
     options = {"device": device, "quantize": json.dumps(recipe)}
-    artifact = exported(folder, **options, dtype=dtype)
+    artifact = exported(folder, **options, dtype=dtype, max_batch_size=batch)
 
     def logits(model):
         return logits_in_pieces(model.engine.backend, TOKENS, ENDS)
@@ -51,7 +53,7 @@ def test_an_artifact_agrees_with_its_twin_on_an_odd_width_with_biases(case, devi
 def test_int8_activations_agree_with_their_twin(exported, tiny_folder):
     recipe = {"linear:a8w4dq": {"node_type": "!output"}, "linear:a8w8": {"node_type": "output"}}
     options = {"device": "cpu", "quantize": json.dumps(recipe)}
-    artifact = load(exported(tiny_folder, **options, dtype="bf16"))
+    artifact = load(exported(tiny_folder, **options, dtype="bf16", max_batch_size=1))
     actual, twin, exact = (
         logits_in_pieces(model.engine.backend, TOKENS, [20, 21, 24, 25, 50])
         for model in (artifact, *(load(tiny_folder, **options, dtype=dtype) for dtype in ("bf16", "fp32")))

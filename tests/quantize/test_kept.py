@@ -17,6 +17,7 @@ from torchchat.models.sources.source import open_model
 from torchchat.quantize.plan import plan_source
 from torchchat.quantize.recipe import Recipe
 from torchchat.quantize.weights import stored_tensors
+from torchchat.runner.api import load
 from torchchat.runner.cli.main import main
 
 INT4 = "int4 in groups of 32"
@@ -159,6 +160,13 @@ def test_gptq_and_awq(tiny_folder, tmp_path, settings, layer_format, notice):
     expected = load_file(plain / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
     assert torch.equal(backend.decoder.blocks[1].down.dense(), expected)
     assert_logits(backend, transformers_logits(plain, TOKENS))
+
+
+@pytest.mark.gpu
+def test_a_cuda_artifact_of_an_awq_checkpoint(tiny_folder, tmp_path, exported):
+    packed, plain = save_packed(tiny_folder, tmp_path, AWQ)
+    artifact = exported(packed, device="cuda", dtype="fp32", max_batch_size=1)
+    assert_logits(load(artifact).engine.backend, transformers_logits(plain, TOKENS))
 
 
 def test_other_packings_are_refused_by_name(tiny_folder, tmp_path):

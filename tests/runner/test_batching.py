@@ -144,6 +144,21 @@ def test_an_overflow_ends_its_own_job_alone(tiny_folder):
     assert [type(events[job][-1]) for job in jobs] == [TorchchatError, Completion, Completion]
 
 
+@pytest.mark.parametrize("method", ["allowed", "accept"])
+def test_a_constraint_that_fails_ends_its_own_job_alone(loaded, method):
+    def fail(self, *token):
+        if self.count == 2:
+            raise TorchchatError("too complex")
+        return getattr(OnlyEven, method)(self, *token)
+
+    engine = loaded().engine
+    engine.reserve(2)
+    kinds = type("Failing", (OnlyEven,), {method: fail}), OnlyEven
+    jobs = [engine.submit(Request([5], seed=0, constraint=kind)) for kind in kinds]
+    events = run_all(engine)
+    assert [type(events[job][-1]) for job in jobs] == [TorchchatError, Completion]
+
+
 def test_the_pool_fits_free_memory_or_is_refused(tiny_artifact, monkeypatch):
     engine = load(tiny_artifact).engine
     assert engine.reserve() == 8

@@ -16,6 +16,7 @@ from torchchat.runner.bench import measure, memory
 from torchchat.runner.bench.baseline import Baseline
 from torchchat.runner.cli.main import main
 from torchchat.runner.cli.parser import parse_arguments
+from torchchat.runner.engine import job
 
 BANDWIDTH = 1e9
 
@@ -32,12 +33,21 @@ class ScriptedBackend(Backend):
     def chunk_size(self, remaining):
         return remaining
 
-    def run_chunk(self, tokens, start, want_logits):
+    def run_chunk(self, tokens, start, slot):
         self.now += 0.010 + 0.001 * len(tokens) + self.delays.get(self.calls, 0)
         self.calls += 1
+        return torch.zeros(len(tokens), 1)
+
+    def run_step(self, tokens, placement):
+        return self.run_head(self.run_chunk(tokens, 0, 0))
+
+    def run_head(self, hidden):
         logits = torch.zeros(1, self.description.config.vocab_size)
         logits[0, 2] = 100
         return logits
+
+    def use_cache(self, cache):
+        raise NotImplementedError
 
 
 @pytest.fixture
@@ -46,7 +56,7 @@ def scripted(tiny_artifact, monkeypatch):
     artifact = open_artifact(tiny_artifact)
     artifact.file.close()
     backend = ScriptedBackend(artifact.manifest.model)
-    for module in api, engine:
+    for module in api, job:
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: backend.now))
     model = api.Model(engine.Engine(backend, artifact.text), "eager", load_s=0.5)
     monkeypatch.setattr(api, "load", lambda *_, **__: model)
@@ -244,3 +254,10 @@ def test_compare_runs_one_experiment_in_four_processes(report, monkeypatch, caps
     rows = [line.split()[-4:] for line in capsys.readouterr().out.splitlines()]
     assert ["mode1", "mode2", "mode4", "mode6"] in rows
     assert ["-", "-", "7.0", "7.0"] in rows
+
+
+def test_speculation_is_off_unless_asked_for(tiny_artifact, capsys, monkeypatch):
+    monkeypatch.setattr(measure, "read_bandwidth", lambda _: BANDWIDTH)
+    for flags, expected in ([], None), (["--speculate", "auto"], "auto, up to 7 tokens"):
+        assert main(["bench", str(tiny_artifact), "--repeats", "1", "--json", *flags]) == 0
+        assert json.loads(capsys.readouterr().out)["experiment"]["speculation"] == expected

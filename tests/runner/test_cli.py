@@ -182,6 +182,8 @@ def test_torchchats_abbreviations_stay_unambiguous():
 @pytest.mark.parametrize(
     ("command", "words"),
     [
+        ("generate --schema {type:object}", ["`{type:object}`", "double quotes"]),
+        ("generate --schema absent.json", ["absent.json", "No such file"]),
         ("generate --chat", ["--chat is not supported", "`chat`"]),
         ("generate --port 80", ["--port is not supported here", "`server`"]),
         ("export smollm2 --output-aoti a.pt2", ["--output-aoti-package-path is not", "--output-dso-path"]),
@@ -239,3 +241,12 @@ def test_running_out_of_memory_is_explained_and_other_faults_are_not_hidden(cli,
 def test_a_gpu_run_reports_its_memory(cli, tiny_folder):
     out, _ = cli("generate", tiny_folder, "--device", "cuda", "--max-new-tokens", 2)
     assert re.search(r"^Memory used: \d+\.\d\d GB$", out, re.MULTILINE)
+
+
+def test_generate_takes_a_schema_as_text_or_in_a_file(cli, tiny_artifact, tmp_path):
+    schema = json.dumps({"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]})
+    (file := tmp_path / "schema.json").write_text(schema + "\r\n", "utf-8-sig")
+    for spec in schema, file:
+        record = json.loads(cli("generate", tiny_artifact, "--schema", spec, "--json")[0])
+        assert json.loads(record["text"]) in ({"ok": True}, {"ok": False})
+        assert record["finish_reason"] == "stop"

@@ -7,6 +7,7 @@ import sys
 from torchchat.models.errors import TorchchatError
 from torchchat.runner.bench.baseline import Baseline
 from torchchat.runner.bench.report import Report
+from torchchat.runner.cli.flags.common import speculation_options
 from torchchat.runner.cli.verbs.bench_table import format_reports
 from torchchat.runner.cli.verbs.compare import compare_modes
 
@@ -18,6 +19,8 @@ def run(args: argparse.Namespace) -> int:
         raise TorchchatError(f"--depth is {min(args.depth)}, but must be 0 or more.")
     if args.max_new_tokens == 1:
         raise TorchchatError("--max-new-tokens must be at least 2, as decoding starts after the first token.")
+    if not any(speculation_options(args).values()):
+        args.speculate = "off"
     if args.compare:
         reports = compare_modes(args)
         print(json.dumps(reports, indent=2) if args.json else format_reports(reports))

@@ -44,6 +44,8 @@ def _cells(report: Report) -> dict[str, str]:
         )
     for decode in report["decode"]:
         cells[f"Decode at depth {decode['depth']}, tokens/s"] = f"{decode['tokens_per_s']:.1f}"
+        if report["experiment"]["speculation"]:
+            cells[f"Tokens per pass at depth {decode['depth']}"] = f"{decode['tokens_per_pass']:.2f}"
         cells[f"Share of bandwidth at depth {decode['depth']}"] = f"{decode['bandwidth_share']:.0%}"
     if (plain := report["plain_callable_tokens_per_s"]) is not None:
         cells["Plain aot_load callable, tokens/s"] = f"{plain:.1f}"

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchchat.models.errors import TorchchatError
 from torchchat.runner.bench.report import Report
-from torchchat.runner.cli.flags.common import model_options
+from torchchat.runner.cli.flags.common import model_options, speculation_options
 
 _LAUNCH = "from torchchat.runner.cli.main import main; raise SystemExit(main())"
 _BESIDE_ARTIFACT = ("device", "dtype", "quantize", "threads", "verbose")  # a recipe may name the GPU
@@ -28,7 +28,9 @@ def compare_modes(args: argparse.Namespace) -> list[Report]:
     if str(args.model).endswith(".so"):
         raise TorchchatError("--compare exports a model itself. Name the model, not an artifact.")
     model = model_options(args) | {"verbose": args.verbose}
-    experiment = {name: getattr(args, name) for name in _EXPERIMENT} | {"json": True}
+    experiment = (
+        {name: getattr(args, name) for name in _EXPERIMENT} | speculation_options(args) | {"json": True}
+    )
     compiled = {"compile": True, "compile_prefill": args.compile_prefill}
     outputs = [
         _run("eager", "bench", args.model, model | experiment),

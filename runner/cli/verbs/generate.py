@@ -14,7 +14,7 @@ from torchchat.runner.bench.memory import driver_memory
 from torchchat.runner.cli.flags.common import sampling_settings
 from torchchat.runner.cli.loading import load_model
 from torchchat.runner.cli.profile import trace_path, tracing
-from torchchat.runner.cli.prompt import read_prompt
+from torchchat.runner.cli.prompt import read_prompt, read_schema
 from torchchat.runner.engine import Completion, Piece, Request
 
 _DEFAULT_PROMPT = "Hello, my name is"
@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
     prompt = _DEFAULT_PROMPT if args.prompt is None else args.prompt
     if args.prompt_file is not None:
         prompt = read_prompt(args.prompt_file)
+    schema = None if args.schema is None else read_schema(args.schema)
     sampling = sampling_settings(args)
     trace = None if args.profile is None else trace_path(args.profile)
 
@@ -37,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
         stop=args.stop,
         ignore_eos=args.ignore_eos,
         apply_chat_template=args.apply_chat_template,
+        schema=schema,
         **asdict(sampling),
     )
     print(f"Time to load model: {model.load_s:.2f} sec", file=sys.stderr)
@@ -92,10 +94,11 @@ def _report_sample(
     model: Model, request: Request, sample: int, completion: Completion, verbose: bool
 ) -> None:
     step_bytes = model.description.bytes_read_per_token(completion.prompt_tokens + completion.draws // 2)
+    passes_per_s = completion.decode_tokens_per_s / completion.tokens_per_pass
     lines = [
         f"Time for inference {sample + 1}: {completion.total_s:.4f} sec total",
         f"Time to first token: {completion.time_to_first_token_s:.4f} sec",
-        f"Bandwidth achieved: {step_bytes * completion.decode_tokens_per_s / 1e9:.2f} GB/s",
+        f"Bandwidth achieved: {step_bytes * passes_per_s / 1e9:.2f} GB/s",
     ]
     if model.engine.speculator:
         lines.append(f"Tokens per pass: {completion.tokens_per_pass:.2f}")
