@@ -2,7 +2,9 @@
 
 import functools
 import re
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +19,10 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # Forcing would call back into Python to tokenize text that the grammar fixes. The model chooses instead.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 _CONTROL = b"\xff"  # llguidance's mark of a token that is not text
+# llguidance recurses, by about 5 KB, for each property and each `$ref` of a chain. That can overflow a
+# usual stack and kill the process, so it gets a thread with room for the largest schema that we admit.
+_STACK_BYTES = 256 << 20
+_stack_size_lock = threading.Lock()
 
 
 class GrammarError(TorchchatError):
@@ -28,10 +34,21 @@ def compile_grammars(
 ) -> Callable[[], Constraint]:
     """A factory for `Request.constraint`, which admits the texts of any of `grammars`."""
     vocabulary = load_vocabulary(engine, shown_specials)
-    matchers = [LLMatcher(vocabulary, _HEADER + each, log_level=0, limits=_LIMITS) for each in grammars]
+    matchers = [_compile(vocabulary, grammar) for grammar in grammars]
     vocab_size = engine.text.vocab_size
     _Matching(matchers, vocab_size).allowed()  # raises here, and leaves the first states built for each copy
     return lambda: _Matching([matcher.deep_copy() for matcher in matchers], vocab_size)
+
+
+def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                matcher = thread.submit(LLMatcher, vocabulary, _HEADER + grammar, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()
 
 
 def load_vocabulary(engine: Engine, shown_specials: Sequence[int] = ()) -> LLTokenizer:
@@ -95,5 +112,5 @@ class _Matching:
 def _failure(matcher: LLMatcher) -> GrammarError:
     # The place in our grammar, and its lines after the cause, would mean nothing to the schema's author.
     error = re.sub(r"^at \S+ (failed to compile JSON schema: )?|\n *\d+ \|[\s\S]*", "", matcher.get_error())
-    cause = " ".join(error.split())[:300].rstrip(".")
+    cause = " ".join(error.replace("<non-verbose/>", "").split())[:300].rstrip(".")
     return GrammarError(f"The JSON schema cannot be enforced ({cause}). Correct or simplify it.")

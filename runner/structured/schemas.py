@@ -11,7 +11,7 @@ Schema = Mapping[str, Any]
 
 ANY_OBJECT: Schema = {"type": "object"}
 MAX_SCHEMA_DEPTH = 32  # of its JSON's objects and arrays
-MAX_SCHEMA_BYTES = 128 * 1024
+MAX_SCHEMA_BYTES = 64 * 1024
 
 # One space at most, after a comma or a colon: a model that likes whitespace cannot run on in it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -37,7 +37,7 @@ def json_rule(schema: Schema, strict: bool = True) -> str:
     if nests_past(schema, MAX_SCHEMA_DEPTH):
         raise GrammarError(f"The JSON schema nests deeper than {MAX_SCHEMA_DEPTH} levels. Flatten it.")
     try:
-        text = json.dumps(dict(schema), allow_nan=False)
+        text = json.dumps(dict(schema), allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError) as error:
         raise GrammarError(f"The JSON schema is not JSON ({error}). Correct it.") from error
     if len(text) > MAX_SCHEMA_BYTES:

@@ -101,6 +101,12 @@ def test_characters_survive_the_stream(served):
         assert "".join(chunk.choices[0].delta.content or "" for chunk in served.chat(stream=True)) == text
 
 
+def test_the_space_that_sentencepiece_adds_is_no_part_of_a_chat_reply(served, monkeypatch):
+    monkeypatch.setattr(served.engine.tokenizer, "strips_leading_space", True)
+    with served.saying(" a b"):
+        assert (served.chat().choices[0].message.content, served.text()) == ("a b", " a b")
+
+
 @pytest.mark.parametrize(
     "options", [{"top_p": 0}, {"top_p": 1e-4}, {"extra_body": {"top_k": 1}}, {"extra_body": {"min_p": 1}}]
 )

@@ -24,6 +24,7 @@ class Fan(BaseModel, extra="forbid"):
 
 MODELS = {"Lamp": Lamp, "Fan": Fan}
 TOOLS = [openai.pydantic_function_tool(model) for model in MODELS.values()]
+USER = {"role": "user", "content": "Hi"}
 LAMP, FAN = '{"on": true, "room": "}\\""}', '{"speed": 2}'
 # What each family's template writes for a message's calls, and what its model says for two.
 FAMILIES = {
@@ -50,7 +51,7 @@ FAMILIES = {
 TEMPLATE = (
     "{% for t in tools or () %}Tool {{ t.function.name }}: {{ t.function.description }}{% endfor %}"
     "{% for m in messages %}<|im_start|>{{ m.content }}{% for c in m.tool_calls or () %}CALL{% endfor %}"
-    "{% endfor %}<|im_start|>"
+    "{% endfor %}<|im_start|>{{ note }}"
 )
 
 
@@ -83,7 +84,9 @@ def test_two_calls_in_one_reply_whole_and_streamed(served, family):
     with served.saying("Let me see." + FAMILIES[family][1]):
         whole = served.chat(tools=TOOLS).choices[0]
         chunks = [chunk.choices[0] for chunk in served.chat(tools=TOOLS, stream=True)]
-    assert calls_of(whole.message) == [("Lamp", LAMP), ("Fan", FAN)]
+        with served.client.chat.completions.stream(model="any", messages=[USER], tools=TOOLS) as stream:
+            gathered = stream.get_final_completion().choices[0]
+    assert calls_of(whole.message) == calls_of(gathered.message) == [("Lamp", LAMP), ("Fan", FAN)]
     assert whole.message.content == "".join(chunk.delta.content or "" for chunk in chunks) == "Let me see."
     assert whole.finish_reason == chunks[-1].finish_reason == "tool_calls"
 
@@ -128,6 +131,15 @@ def test_without_a_call_the_reply_is_text(served, family):
     )
     with served.saying(FAMILIES[family][1]):
         assert served.chat(tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
+
+
+def test_tools_and_variables_reach_the_template(served):
+    def prompt(**fields):
+        body = {"messages": [USER], "tools": TOOLS[1:]} | fields
+        return served.engine.tokenizer.decode(served.http.post("/tokenize", json=body).json()["tokens"])
+
+    assert prompt(chat_template_kwargs={"note": "!"}) == "Tool Fan: Hi!"
+    assert prompt(tool_choice="none") == "Hi"
 
 
 def test_random_weights_make_forced_calls(serve, folder):

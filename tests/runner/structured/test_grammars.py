@@ -142,13 +142,19 @@ def test_every_stop_id_may_end_a_value_that_could_go_on():
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"const": float("nan")}, "not JSON"),
         (json.loads('{"items":' * 33 + "{}" + "}" * 33), "32 levels"),
-        ({"description": "x" * 200_000}, "131072"),
+        ({"description": "x" * 200_000}, "65536"),
         ([], "must be an object"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(schema, cause):
     with pytest.raises(TorchchatError, match=cause):
         json_schema_constraint(BYTES, schema)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    links = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(1600)}
+    schema = {"$defs": links | {"1600": {}}, "$ref": "#/$defs/0"}
+    assert admits(json_schema_constraint(BYTES, schema), "[[1]]")
 
 
 @each_format
