@@ -9,8 +9,10 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from torchchat.runner.api import load
@@ -147,7 +149,7 @@ class Terminal:
             assert select.select([self.descriptor], [], [], PATIENCE_S)[0], self.unread
             self.unread += os.read(self.descriptor, 65536)
         before, _, self.unread = self.unread.partition(text.encode())
-        return before.decode().replace("\r\n", "\n")
+        return before.decode(errors="replace").replace("\r\n", "\n")  # Ctrl-C may cut a character
 
 
 @pytest.fixture
@@ -190,6 +192,9 @@ def test_a_terminal_has_line_editing_ctrl_c_and_ctrl_d(terminal, transcript):
     screen.until("User: ")
     screen.type("half a thought")
     screen.until("thought")
+    # Python's readline notices a signal only while it waits for a key.
+    while psutil.Process(process.pid).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+        time.sleep(0.01)
     screen.type("\x03")
     screen.until("Ctrl-D leaves")
     screen.until("User: ")
