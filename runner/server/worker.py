@@ -7,14 +7,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
 from torchchat.models.errors import TorchchatError
-from torchchat.runner.engine import Completion, Constraint, Engine, Piece, Request
+from torchchat.runner.engine import Completion, Engine, Piece, Request
 from torchchat.runner.engine.job import Job
 from torchchat.runner.server.errors import ApiError
 from torchchat.runner.server.metrics import Metrics
@@ -33,34 +29,9 @@ class Mailbox:
         self.requests, self.streamed = requests, streamed
         self.events: deque[tuple[int, Piece | Completion]] = deque()
         self.unfinished = len(requests)
-        self.fault: GrammarError | None = None  # of a constraint, until the step that met it ends
         self.error: ApiError | None = None
         self.changed = asyncio.Event()
         self.opened, self.begun = time.perf_counter(), False
-
-
-class _Contained:
-    """A constraint that fails finishes its own sequence, where raising would end the whole step."""
-
-    def __init__(self, factory: Callable[[], Constraint], mailbox: Mailbox, vocab_size: int) -> None:
-        self._inner, self._mailbox, self._vocab_size = factory(), mailbox, vocab_size
-
-    @property
-    def finished(self) -> bool:
-        return self._mailbox.fault is not None or self._inner.finished
-
-    def allowed(self) -> NDArray[np.int32]:
-        try:
-            return self._inner.allowed()
-        except GrammarError as error:
-            self._mailbox.fault = error
-            return np.full(self._vocab_size // 32 + 1, -1, np.int32)
-
-    def accept(self, token: int) -> None:
-        try:
-            self._inner.accept(token)
-        except GrammarError as error:
-            self._mailbox.fault = error
 
 
 class Worker:
@@ -118,9 +89,6 @@ class Worker:
     def _submit(self, mailbox: Mailbox) -> None:
         try:
             for index, request in enumerate(mailbox.requests):
-                if (factory := request.constraint) is not None:
-                    contained = partial(_Contained, factory, mailbox, self._engine.text.vocab_size)
-                    request = replace(request, constraint=contained)
                 self._jobs[self._engine.submit(request)] = mailbox, index
         except Exception as error:
             self._fail([mailbox], error)
@@ -137,7 +105,6 @@ class Worker:
             if job not in self._jobs:  # a sibling has just failed
                 continue
             mailbox, index = self._jobs[job]
-            event = mailbox.fault or event
             if isinstance(event, TorchchatError):
                 self._fail([mailbox], event)
                 continue
