@@ -3,21 +3,20 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchchat.models.artifact.container import open_artifact
 from torchchat.models.artifact.manifest import Manifest
-from torchchat.models.description import Description
 from torchchat.models.errors import TorchchatError
-from torchchat.models.sampling.settings import Sampling
 from torchchat.models.text.assets import TextAssets
 from torchchat.quantize.recipe import Recipe, parse_recipe, resolve_settings
 from torchchat.runner.agreement import check_origin, check_settings
 from torchchat.runner.backends.base import Backend
-from torchchat.runner.engine import Completion, Engine, Piece, Request
+from torchchat.runner.engine import Completion, Engine
+from torchchat.runner.model import Model
+from torchchat.runner.model_names import is_artifact, keyword_for
 from torchchat.runner.speculation.settings import check_flags, check_vocabulary, make_speculator
 from torchchat.runner.threads import set_threads
 
@@ -30,73 +29,6 @@ StrPath = str | os.PathLike[str]
 RecipeSpec = str | Path | Mapping[str, Any]
 
 _log = logging.getLogger("torchchat")
-_CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".gguf", ".pt", ".pth", ".bin")
-
-
-@dataclass(frozen=True)
-class Model:
-    """A loaded model. It holds one sequence: starting a generation ends the one before it."""
-
-    engine: Engine
-    mode: str  # eager, compile, compile-prefill, static or dynamic
-    load_s: float
-
-    @property
-    def description(self) -> Description:
-        return self.engine.backend.description
-
-    def request(
-        self,
-        prompt: str | Sequence[int],
-        *,
-        max_new_tokens: int = Request.max_new_tokens,
-        seed: int | None = None,
-        sample: int = 0,
-        stop: str | Sequence[str] = (),
-        ignore_eos: bool = False,
-        apply_chat_template: bool = False,
-        schema: Mapping[str, Any] | None = None,
-        **sampling: Any,
-    ) -> Request:
-        """A checked request for `engine`. `sampling` takes the fields of `Sampling`."""
-        engine = self.engine
-        if not isinstance(prompt, str):
-            if apply_chat_template:
-                raise TorchchatError("A chat template needs the prompt as text, not as token ids.")
-            ids = list(prompt)
-        elif apply_chat_template:
-            from torchchat.models.text.chat import encode_chat
-
-            ids = encode_chat(engine.text, engine.tokenizer, [{"role": "user", "content": prompt}])
-        else:
-            ids = engine.tokenizer.encode(prompt)
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        request = Request(ids, max_new_tokens, Sampling(**sampling), seed, sample, stops, ignore_eos)
-        engine.check(request)
-        if schema is None:
-            return request
-        from torchchat.runner.structured.schemas import json_schema_constraint
-
-        if ignore_eos:
-            raise TorchchatError("A schema decides where the text ends. Leave --ignore-eos out.")
-        return replace(request, constraint=json_schema_constraint(engine, schema))
-
-    def warm_up(self, request: Request) -> float:
-        """Pays the one-time costs that would count in that request's times. Returns the seconds they took."""
-        started = time.perf_counter()
-        self.engine.warm_up(request)
-        return time.perf_counter() - started
-
-    def stream(self, prompt: str | Sequence[int], **options: Any) -> Iterator[str]:
-        """The completion's text, piece by piece. The options are those of `request`."""
-        events = self.engine.generate(self.request(prompt, **options))
-        return (event.text for event in events if isinstance(event, Piece))
-
-    def generate(self, prompt: str | Sequence[int], **options: Any) -> Completion:
-        """The whole completion, with its tokens and times. The options are those of `request`."""
-        *_, completion = self.engine.generate(self.request(prompt, **options))
-        assert isinstance(completion, Completion)
-        return completion
 
 
 def load(
@@ -130,7 +62,7 @@ def load(
     Beside an artifact they are checked against its manifest, and nothing is downloaded.
     """
     started = time.perf_counter()
-    if dso_path is None and model is not None and _is_artifact(model):
+    if dso_path is None and model is not None and is_artifact(model):
         model, dso_path = None, model
     recipe = parse_recipe(quantize)
     check_flags(speculate, speculate_k, draft_checkpoint_path is not None, draft_quantize is not None)
@@ -195,7 +127,7 @@ def export(
     """Compiles a model into one self-contained file. The options are the command line's flags."""
     from torchchat.exporter.dso import export_dso
 
-    if model is not None and _is_artifact(model):
+    if model is not None and is_artifact(model):
         raise TorchchatError(
             f"{model} is not a model to export. Name an alias, a Hub id or a model's folder."
         )
@@ -218,20 +150,13 @@ def _load_drafter(
     name: StrPath, quantize: RecipeSpec | None, backend: Backend, text: TextAssets, hub: Mapping[str, Any]
 ) -> Backend:
     """On the model's device. An artifact keeps its own dtype, and a checkpoint takes the model's."""
-    options = {"device": str(backend.device), "quantize": quantize, "speculate": "off", **hub}
-    if _is_artifact(name):
-        drafter = load(name, **options)
-    else:
-        held, is_file = backend.description, Path(name).expanduser().is_file()
-        options |= {"dtype": held.dtype, "checkpoint_path" if is_file else "model": name}
-        drafter = load(**options, random_weights=held.random_weights)
+    options = {keyword_for(name): name, "device": str(backend.device), "quantize": quantize, **hub}
+    if not is_artifact(name):
+        options["dtype"] = backend.description.dtype
+    random_weights = backend.description.random_weights and "model" in options
+    drafter = load(**options, random_weights=random_weights, speculate="off")
     check_vocabulary(text, drafter.engine.text, os.fspath(name))
     return drafter.engine.backend
-
-
-def _is_artifact(model: StrPath) -> bool:
-    name = os.path.expanduser(model)  # noqa: PTH111 (os.path takes any text without raising)
-    return name.endswith(".so") or (os.path.isfile(name) and not name.endswith(_CHECKPOINT_SUFFIXES))  # noqa: PTH113
 
 
 def _path(path: StrPath | None) -> Path | None:

@@ -11,9 +11,9 @@ from torchchat.models.machine.resources import format_bytes
 _MAX_CHARACTERS = 4_000_000  # about a million tokens
 
 
-def read_prompt(name: str) -> str:
+def read_prompt(name: str, noun: str = "prompt") -> str:
     """The text as it is, but for a byte order mark and Windows line ends."""
-    source, subject = (0, "The prompt on stdin") if name == "-" else (Path(name), f"The prompt file {name}")
+    source, subject = (0, f"The {noun} on stdin") if name == "-" else (Path(name), f"The {noun} file {name}")
     try:
         with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
             text = file.read(_MAX_CHARACTERS + 1)

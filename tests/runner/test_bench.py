@@ -11,6 +11,7 @@ import torch
 
 from torchchat.models.artifact.container import open_artifact
 from torchchat.runner import api, engine
+from torchchat.runner import model as loaded_model
 from torchchat.runner.backends.base import Backend
 from torchchat.runner.bench import measure, memory
 from torchchat.runner.bench.baseline import Baseline
@@ -56,7 +57,7 @@ def scripted(tiny_artifact, monkeypatch):
     artifact = open_artifact(tiny_artifact)
     artifact.file.close()
     backend = ScriptedBackend(artifact.manifest.model)
-    for module in api, job:
+    for module in loaded_model, job:
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: backend.now))
     model = api.Model(engine.Engine(backend, artifact.text), "eager", load_s=0.5)
     monkeypatch.setattr(api, "load", lambda *_, **__: model)

@@ -10,7 +10,7 @@ from typing import Any
 from torchchat.models.artifact.container import open_artifact
 from torchchat.models.description import Description
 from torchchat.models.errors import TorchchatError
-from torchchat.runner.api import Model, _is_artifact
+from torchchat.runner.api import Model
 from torchchat.runner.cli.flags.common import model_options, run_options
 from torchchat.runner.cli.loading import load_model
 from torchchat.runner.cli.prompt import read_prompt
@@ -19,6 +19,7 @@ from torchchat.runner.engine.checks import overflow
 from torchchat.runner.evaluation.limits import choose_window
 from torchchat.runner.evaluation.tasks import evaluate_tasks, load_tasks
 from torchchat.runner.evaluation.text import evaluate_text
+from torchchat.runner.model_names import is_artifact, keyword_for
 
 _NEEDS = {
     "reference": "text",
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _artifact(args: argparse.Namespace) -> Description | None:
-    path = args.dso_path or (args.model if args.model and _is_artifact(args.model) else None)
+    path = args.dso_path or (args.model if args.model and is_artifact(args.model) else None)
     return open_artifact(Path(path).expanduser()).manifest.model if path else None
 
 
@@ -58,7 +59,7 @@ def _run_tasks(args: argparse.Namespace, window: int | None) -> int:
 
 
 def _run_text(args: argparse.Namespace, window: int | None, artifact: Description | None) -> int:
-    text = read_prompt(args.text)
+    text = read_prompt(args.text, "text")
     if not text:
         raise TorchchatError(f"--text {args.text} is empty. Give a file with some text.")
     # The reference first: a mistake in its name must not wait for the model to be calibrated.
@@ -78,7 +79,7 @@ def _run_text(args: argparse.Namespace, window: int | None, artifact: Descriptio
     ]
     for each, perplexity in (model, scores.perplexity), (reference, scores.reference_perplexity):
         if each and perplexity and not math.isfinite(perplexity):
-            failures.append(f"{each.description.name}: {overflow(each.engine.backend)}")
+            failures.append(f"{each.description.name}: {overflow(each.description)}")
     for failure in failures:
         print(failure, file=sys.stderr)
     return 1 if failures else 0
@@ -88,12 +89,8 @@ def _load_reference(args: argparse.Namespace, window: int | None, artifact: Desc
     """None of the flags that describe the model apply to it."""
     options: dict[str, Any] = dict.fromkeys(["model", *model_options(args), *run_options(args)])
     options |= {name: getattr(args, name) for name in (*_SHARED_WITH_REFERENCE, "verbose")}
-    if _is_artifact(args.reference):
-        options |= {"dso_path": args.reference, "device": args.reference_device}
-    else:
-        options["checkpoint_path" if Path(args.reference).expanduser().is_file() else "model"] = (
-            args.reference
-        )
+    options |= {keyword_for(args.reference): args.reference, "device": args.reference_device}
+    if not is_artifact(args.reference):
         options |= {"dtype": "fp32", "device": args.reference_device or args.device}
         options["max_seq_length"] = choose_window(window, artifact) if artifact else window
         options["random_weights"] = (artifact or args).random_weights  # seeded, so they are the same ones
