@@ -91,7 +91,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             total += float(logits.log_softmax(-1).gather(1, targets).sum())
             greedy = greedy and torch.equal(logits.argmax(-1, keepdim=True), targets)
         if not math.isfinite(total):
-            raise overflow(backend)
+            raise overflow(backend.description)
         return total, greedy
 
     def _request(self, index: int, context: str, generation_kwargs: dict[str, Any]) -> Request:
