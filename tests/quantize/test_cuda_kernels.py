@@ -101,7 +101,9 @@ def test_the_tilings_of_llama3_on_rows_that_they_do_not_divide(
 @pytest.mark.parametrize("real_rows", [4096, 6144, 28672])
 def test_the_tilings_for_several_tokens_keep_a_padding_row_to_itself(real_rows, form, tokens, monkeypatch):
     real = {"ROWS": real_rows}
-    monkeypatch.setattr(few_tokens, "choose_strips", lambda stored: choose_strips(stored | real))
+    monkeypatch.setattr(
+        few_tokens, "choose_strips", lambda stored, normed: choose_strips(stored | real, normed)
+    )
     monkeypatch.setattr(
         many_tokens, "choose_blocks", lambda stored, *rest: choose_blocks(stored | real, *rest)
     )

@@ -32,7 +32,7 @@ def serves(x: Tensor, matrix: Matrix) -> bool:
 
 def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     stored = {"FLOAT8": False} | stored_arguments(matrix)
-    tiling = choose_strips(stored)
+    tiling = choose_strips(stored, normed=fusion.norm is not None)
     # A fused norm has its divisor applied last, but float16 needs it first to stay in range.
     gain = fusion.norm if tiling.fuses_norm and x.dtype == torch.bfloat16 else None
     x = normalize(x, fusion) if gain is None else x.contiguous()

@@ -33,7 +33,8 @@ from torchchat.quantize.kernels.cuda.token_tiling import choose_blocks
 
 # Past these cuBLAS is faster, even if a packed matrix must be written out as floats for it.
 _MOST_TOKENS_PACKED, _MOST_TOKENS_FLOAT = 128, 64
-_LEAD_BYTES = 256  # of each row, asked for before the kernel ahead has ended
+# Of each row, asked for before the kernel ahead has ended. Attention leaves the memory idle for longer.
+_LEAD_BYTES, _LEAD_BYTES_AFTER_ATTENTION = 256, 4096
 
 
 def serves(x: Tensor, matrix: Matrix) -> bool:
@@ -55,6 +56,8 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     blocks = triton.cdiv(stored["PADDED"], tiling.columns)
     steps = triton.cdiv(blocks, tiling.splits)
     splits = triton.cdiv(blocks, steps)
+    after_attention = fusion.norm is None and fusion.upcoming is not None
+    lead = _LEAD_BYTES_AFTER_ATTENTION if after_attention else _LEAD_BYTES
     y: Tensor = finishing["y"]
     sums = x.new_empty(splits, tokens, matrix.rows, dtype=torch.float32) if splits > 1 else y
     launchable(chained_block_product)[triton.cdiv(matrix.rows, tiling.rows), splits, 1](
@@ -67,7 +70,7 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
         STEPS=steps,
         SPLITS=splits,
         STAGES=tiling.stages,
-        LEAD=_LEAD_BYTES,
+        LEAD=min(lead, steps * tiling.columns * stored["BITS"] // 8),
         **register_limit(tiling.registers),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

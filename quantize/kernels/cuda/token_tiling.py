@@ -29,9 +29,9 @@ class Blocks(NamedTuple):
     registers: int
 
 
-def choose_strips(stored: dict[str, Any]) -> Strips:
+def choose_strips(stored: dict[str, Any], normed: bool) -> Strips:
     bits, group, padded = stored["BITS"], stored["GROUP"], stored["PADDED"]
-    tiling = _fitted_strips(stored["ROWS"], padded * bits // 8, bits, many_scales=group * bits < 512)
+    tiling = _fitted_strips(stored["ROWS"], padded * bits // 8, bits, normed, many_scales=group * bits < 512)
     width = tiling.span * 512 // bits
     if group < padded or stored["ASYMMETRIC"]:  # a strip is whole groups, or lies within one
         while padded % width or (width % group and group % width):
@@ -40,9 +40,11 @@ def choose_strips(stored: dict[str, Any]) -> Strips:
     return tiling._replace(span=width * bits // 512, depth=depth, ahead=min(tiling.ahead, depth))
 
 
-def _fitted_strips(rows: int, row_bytes: int, bits: int, many_scales: bool) -> Strips:
+def _fitted_strips(rows: int, row_bytes: int, bits: int, normed: bool, many_scales: bool) -> Strips:
     """What counts most is that all programs run at once: the more rows, the fewer warps for each."""
     few, many = rows <= 32 * _MULTIPROCESSORS, rows > 64 * _MULTIPROCESSORS
+    if few and normed:  # the gains take as many registers as the tokens
+        return Strips(16, 4, bits // 4, 2, 1 if bits == 16 else 2, 168)
     if bits == 16:
         return Strips(16, 8, 4, 2, 2, 168, lead=0) if few else Strips(16, 4, 4, 2, 1, 168)
     if bits == 8:
@@ -52,8 +54,10 @@ def _fitted_strips(rows: int, row_bytes: int, bits: int, many_scales: bool) -> S
         return Strips(16, 4, 2, 4, 1, 168) if short else Strips(16, 8, 2, 1, 1, 128)
     if not many:
         return Strips(32, 8, 1, 1, 1, 128)
-    if many_scales or rows > 256 * _MULTIPROCESSORS:
+    if many_scales:
         return Strips(32, 2, 1, 1, 1, 128, fuses_norm=False)
+    if rows > 256 * _MULTIPROCESSORS:  # several waves in any case
+        return Strips(32, 4, 2, 1, 1, 168, fuses_norm=False)
     return Strips(64, 2, 2, 1, 1, 255, fuses_norm=False)
 
 
@@ -81,8 +85,10 @@ def _fitted_blocks(rows: int, bits: int, lines: int) -> Blocks:
     many = rows > 128 * _MULTIPROCESSORS
     if bits == 16:
         return blocks(64, 128, 4, 3 if many else 6, 128 if lines <= 32 else 255, resident=1)
+    if lines == 64 and bits == 4 and many:
+        return blocks(128, 256, 4, 2, 255, resident=1)
     if lines > 32:
-        return blocks(128, 1024 // bits, 8, 3, 255, resident=1)
+        return blocks(128, 1024 // bits, 8, 3 if many or bits == 4 else 4, 255, resident=1)
     if bits == 8 or not many:
         return blocks(64, 256, 4, 3, 168, resident=2)
     if lines == 32 and rows <= 256 * _MULTIPROCESSORS:
