@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,10 +56,12 @@ def load(
     adapter_path: StrPath | None = None,
     model_directory: StrPath | None = None,
     hf_token: str | None = None,
+    check_text: Callable[[TextAssets], None] = lambda _: None,
 ) -> Model:
     """Loads an artifact, an alias, a Hub id, a folder or a GGUF. The options are the command line's flags.
 
     Beside an artifact they are checked against its manifest, and nothing is downloaded.
+    `check_text` can refuse the tokenizer and chat template before any weights load.
     """
     started = time.perf_counter()
     if dso_path is None and model is not None and is_artifact(model):
@@ -78,6 +80,7 @@ def load(
             )
         artifact = open_artifact(Path(dso_path).expanduser())
         check_origin(artifact, None if model is None else os.fspath(model), random_weights, **files)
+        check_text(artifact.text)
         backend = DsoBackend(artifact, check_settings(artifact, recipe, dtype, device, max_seq_length))
         text, mode = artifact.text, "dynamic" if artifact.manifest.dynamic_shapes else "static"
     else:
@@ -86,7 +89,7 @@ def load(
 
         recipe = _resolve(recipe, dtype, device)
         source = _open_source(model, recipe, files, model_directory, hf_token, random_weights)
-        text = source.text
+        check_text(text := source.text)
         if compile or compile_prefill:
             backend = CompiledBackend(source, recipe, max_seq_length, compile_prefill)
             mode = "compile-prefill" if compile_prefill else "compile"

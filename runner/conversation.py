@@ -90,15 +90,13 @@ class Conversation:
             del self.turns[:dropped]
             yield Dropped(dropped)
         turn = None
-        with closing(self._engine.generate(request)) as events:
+        with closing(self._engine.generate(request, lambda: self._stopped)) as events:
             for event in events:
                 if turn is None:
                     self.turns.append(turn := Turn(message))
                 if isinstance(event, Piece):
                     turn.answer += event.text
                 yield event
-                if self._stopped:
-                    return
 
     def _fit(self, message: str) -> tuple[int, Request]:
         """How many turns must go, and the request with the others."""

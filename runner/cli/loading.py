@@ -15,8 +15,10 @@ def api_options(args: argparse.Namespace) -> dict[str, Any]:
     return model_options(args) | {"threads": args.threads or default_threads()}
 
 
-def load_model(args: argparse.Namespace) -> api.Model:
-    model = api.load(args.model, **api_options(args), **run_options(args), **speculation_options(args))
+def load_model(args: argparse.Namespace, **options: Any) -> api.Model:
+    model = api.load(
+        args.model, **api_options(args), **run_options(args), **speculation_options(args), **options
+    )
     held, device = model.description, model.engine.backend.device
     print(f"Loaded {held.name} ({model.mode}, {held.dtype}, {device})", file=sys.stderr)
     if args.verbose:

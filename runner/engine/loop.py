@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import torch
 
@@ -74,15 +74,17 @@ class Engine:
                 backend.warm_up(min(len(request.prompt), backend.description.context_length), 1)
             self.backend.synchronize()
 
-    def generate(self, request: Request) -> Generator[Piece | Completion, None, None]:
-        """Starting a generation ends every job before it."""
+    def generate(
+        self, request: Request, stopped: Callable[[], bool] = lambda: False
+    ) -> Generator[Piece | Completion, None, None]:
+        """Ends every job before it. `stopped` is asked before each step, also within a long prompt."""
         with self._lock:
             self.check(request)
             self._cancel_all()
             self.backend.synchronize()
             job = self.submit(request)
         try:
-            while True:
+            while not stopped():
                 with self._lock:
                     if job.done:
                         raise TorchchatError(

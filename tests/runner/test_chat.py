@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -124,6 +125,12 @@ def test_on_a_pipe_ctrl_c_stops_one_answer_and_a_second_in_a_row_leaves(piped, m
     monkeypatch.setattr(Conversation, "events", interrupted)
     assert piped(b"stop\nhi\nstop\nhi\n").err.count("Stopped.") == 2
     assert "unread" not in piped(b"stop\nstop\nunread\n", status=130).out
+
+
+def test_a_model_with_no_template_is_refused_before_it_loads(tiny_folder, tmp_path, capsys):
+    bare = shutil.copytree(tiny_folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
+    assert main(["chat", str(bare)]) == 2
+    assert capsys.readouterr().err.startswith("torchchat: error: This model has no chat template")
 
 
 def test_an_artifact_answers_as_its_model_does(tiny_folder, tiny_artifact, monkeypatch, capsys):

@@ -125,6 +125,14 @@ def test_a_stopped_answer_is_kept_as_far_as_it_got_and_the_next_is_sound(chat, m
     assert completion.token_ids == afresh.token_ids
 
 
+def test_a_stop_does_not_wait_for_the_rest_of_a_long_prompt(folder, monkeypatch):
+    model = load(folder, device="cpu", dtype="fp32")
+    chat, fill = Conversation(model), model.engine.backend.fill
+    monkeypatch.setattr("torchchat.runner.engine.loop._PROMPT_BUDGET", {"cpu": (16, 16)})
+    monkeypatch.setattr(model.engine.backend, "fill", lambda *chunk: (fill(*chunk), chat.stop()))
+    assert list(chat.events(" the" * 100)) == chat.turns == [] and model.engine.idle
+
+
 @pytest.mark.parametrize(
     ("template", "reason"),
     [

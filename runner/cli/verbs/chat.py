@@ -10,7 +10,7 @@ from torchchat.models.errors import TorchchatError
 from torchchat.runner.cli.flags.common import sampling_settings
 from torchchat.runner.cli.loading import load_model
 from torchchat.runner.cli.terminal import inert, on_interrupt, prepare_input
-from torchchat.runner.conversation import Conversation, Dropped
+from torchchat.runner.conversation import Conversation, Dropped, check_template
 from torchchat.runner.engine import Completion, Piece
 
 _USER, _MODEL = "User: ", "Model: "
@@ -19,7 +19,7 @@ _HELP = "/clear forgets the conversation, /bye or Ctrl-D leaves, and Ctrl-C stop
 
 def run(args: argparse.Namespace) -> int:
     sampling = sampling_settings(args)
-    model = load_model(args)
+    model = load_model(args, check_text=lambda text: check_template(text, args.system_prompt))
 
     def start(system_prompt: str | None) -> Conversation:
         return Conversation(
