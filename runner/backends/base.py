@@ -4,6 +4,7 @@ import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ class Backend(ABC):
         self.device = device
         self.sequential_prefill = False
         self.slots = 1
+        self.cache: list[LayerCache] = []
         self.drawer: Drawer = HostDrawer(self.step)
 
     @property
@@ -51,10 +53,6 @@ class Backend(ABC):
     @abstractmethod
     def run_step(self, tokens: Tensor, placement: Placement) -> Tensor:
         """int32 `[size, 1]` to float32 logits `[size, vocab_size]`, for a size in `step_sizes`."""
-
-    @abstractmethod
-    def use_cache(self, cache: list[LayerCache]) -> None:
-        """Run on this cache from now on."""
 
     @torch.inference_mode()
     def read(self, tokens: Sequence[int], start: int, slot: int = 0) -> Tensor:
@@ -139,20 +137,29 @@ class Backend(ABC):
     def reserve(self, slots: int) -> None:
         """Replace the cache by an empty pool of that many slots."""
         held, config = self.description, self.description.config
-        shape = (config.layers, 2, slots, config.kv_heads, held.context_length, config.head_dim)
-        dtype = getattr(torch, held.dtype)
-        self.synchronize()
-        if self.device.type == "cpu":  # pages that no sequence reaches take no memory
+        shape, dtype = (
+            (slots, config.kv_heads, held.context_length, config.head_dim),
+            getattr(torch, held.dtype),
+        )
+
+        def zeros() -> Tensor:  # each its own allocation: torch.compile would take views for one tensor
+            if self.device.type == "cuda":
+                return torch.zeros(shape, dtype=dtype, device=self.device)
             pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
-            self._pool = torch.frombuffer(pages, dtype=dtype).view(shape)
-        else:
-            self._pool = torch.zeros(shape, dtype=dtype, device=self.device)
+            return torch.frombuffer(pages, dtype=dtype).view(shape)  # pages take memory once they are written
+
+        self.synchronize()
+        pool = [LayerCache(zeros(), zeros()) for _ in range(config.layers)]
         self.slots = slots
-        self.use_cache([LayerCache(*layer) for layer in self._pool])
+        self.use_cache(pool)
+
+    def use_cache(self, cache: list[LayerCache]) -> None:
+        self.cache = cache
 
     @torch.inference_mode()
     def copy_prefix(self, source: int, target: int, tokens: int) -> None:
-        self._pool[:, :, target, :, :tokens] = self._pool[:, :, source, :, :tokens]
+        for stored in chain.from_iterable(self.cache):
+            stored[target, :, :tokens] = stored[source, :, :tokens]
 
     @torch.inference_mode()
     def warm_up(self, prompt_tokens: int, rows: int) -> None:

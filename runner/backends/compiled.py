@@ -48,7 +48,7 @@ class CompiledBackend(EagerBackend):
 
     @torch.inference_mode()
     def use_cache(self, cache: list[LayerCache]) -> None:
-        self.cache = cache
+        super().use_cache(cache)
         if self.device.type == "cuda":
             from torchchat.models.sampling.cuda import draw
 

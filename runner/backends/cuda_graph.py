@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-_SHARED_MEMORY_PERCENT = 28
+# Of a multiprocessor's cache. Past that many rows, products take their operands through shared memory.
+_FEW_ROWS, _SHARED_PERCENT_FOR_FEW, _SHARED_PERCENT_FOR_MANY = 8, 28, 58
 
 
 def capture(
-    run: Callable[[], object], device: torch.device, chained_prefix: str | None
+    run: Callable[[], object], device: torch.device, chained_prefix: str | None, rows: int
 ) -> torch.cuda.CUDAGraph:
     with torch.cuda.device(device):
         run()  # loads the kernels, which cannot happen during a capture
@@ -24,12 +25,12 @@ def capture(
             finally:
                 graph.capture_end()
         if chained_prefix:
-            _chain(graph.raw_cuda_graph(), chained_prefix.encode())
+            _chain(graph.raw_cuda_graph(), chained_prefix.encode(), rows)
         graph.instantiate()
     return graph
 
 
-def _chain(handle: int, prefix: bytes) -> None:
+def _chain(handle: int, prefix: bytes, rows: int) -> None:
     """Make each edge into a chained kernel programmatic. AOTInductor's launcher cannot ask for that."""
     try:
         from cuda.bindings import driver
@@ -63,7 +64,7 @@ def _chain(handle: int, prefix: bytes) -> None:
     # Kernels overlap on a multiprocessor only if they agree on how much of its cache is shared memory.
     carve_out = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
     share = driver.CUkernelNodeAttrValue()
-    share.sharedMemCarveout = _SHARED_MEMORY_PERCENT
+    share.sharedMemCarveout = _SHARED_PERCENT_FOR_FEW if rows <= _FEW_ROWS else _SHARED_PERCENT_FOR_MANY
     sources, targets, *_ = call(get_edges, graph, call(get_edges, graph, 0)[-1])
     for source, target in zip(sources, targets, strict=True):
         if kernel_name(source) is not None and (kernel_name(target) or b"").startswith(prefix):

@@ -48,7 +48,7 @@ class DsoBackend(Backend):
         self._stock_slot: int | None = 0
 
     def use_cache(self, cache: list[LayerCache]) -> None:
-        self._cache = cache
+        super().use_cache(cache)
         # Programs of one sequence were compiled for a cache of one slot.
         self._slot_caches = [
             [LayerCache(keys[slot : slot + 1], values[slot : slot + 1]) for keys, values in cache]
@@ -75,7 +75,7 @@ class DsoBackend(Backend):
         return self._programs.logits(hidden)
 
     def run_step(self, tokens: Tensor, placement: Placement) -> Tensor:
-        return self._programs.logits(self._programs.hidden(tokens.view(1, -1), placement, self._cache))
+        return self._programs.logits(self._programs.hidden(tokens.view(1, -1), placement, self.cache))
 
     def run_rows(self, rows: Sequence[Row]) -> Tensor:
         if len(rows) > 1 or self._block_sizes[0] == 1:

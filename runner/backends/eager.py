@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torchchat.models.attention.cache import LayerCache, Placement
+from torchchat.models.attention.cache import Placement
 from torchchat.models.batch_sizes import DEFAULT_BATCH_SIZE, LARGEST_BATCH_SIZE
 from torchchat.models.machine.devices import find_device, require_model_memory
 from torchchat.models.sources.source import ModelSource
@@ -34,9 +34,6 @@ class EagerBackend(Backend):
     @property
     def usual_batch_size(self) -> int:
         return DEFAULT_BATCH_SIZE[self.device.type]
-
-    def use_cache(self, cache: list[LayerCache]) -> None:
-        self.cache = cache
 
     def chunk_size(self, remaining: int) -> int:
         return min(remaining, _CHUNK)

@@ -13,12 +13,12 @@ _ROWS = (1, 4, 8, 16, 32, 128)
 _PRODUCTS: dict[str, dict[int, tuple[float, ...]]] = {
     "cpu": {16: (1, 1.7, 2.9, 5.5, 9, 30), 8: (1, 1.4, 2.4, 6, 11, 40), 4: (1, 2.8, 5.2, 10, 18, 60)},
     "cuda": {
-        16: (1, 1.1, 1.15, 1.2, 1.3, 1.6),
-        8: (1, 1.15, 1.25, 1.4, 1.7, 3),
-        4: (1, 1.3, 1.5, 1.9, 2.6, 5),
+        16: (1, 1.07, 1.07, 1.2, 1.25, 1.6),
+        8: (1, 1.08, 1.09, 1.35, 1.5, 3),
+        4: (1, 1.16, 1.21, 1.75, 2, 5),
     },
 }
-_ATTENTION_PER_ROW = {"cpu": 1.0, "cuda": 0.3}  # each further row, beside reading the cache once
+_ATTENTION_PER_ROW = {"cpu": 1.0, "cuda": 0.08}  # each further row, beside reading the cache once
 
 
 class Costs:

@@ -47,9 +47,6 @@ class ScriptedBackend(Backend):
         logits[0, 2] = 100
         return logits
 
-    def use_cache(self, cache):
-        raise NotImplementedError
-
 
 @pytest.fixture
 def scripted(tiny_artifact, monkeypatch):

@@ -35,9 +35,6 @@ class Scripted(Backend):
         logits[0, token or 0] = torch.nan if token is None else 100
         return logits
 
-    def use_cache(self, cache):
-        raise NotImplementedError
-
 
 @pytest.fixture(scope="module")
 def tiny(tiny_folder):
