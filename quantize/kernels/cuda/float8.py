@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from torchchat.models.compiling.launching import (
     await_predecessor,
@@ -22,7 +22,6 @@ from torchchat.models.compiling.launching import (
 from torchchat.models.matrix import Fusion, Matrix
 from torchchat.quantize import float8
 from torchchat.quantize.float8 import Float8Matrix
-from torchchat.quantize.kernels.cuda import one_token
 from torchchat.quantize.kernels.cuda.tiles import activate
 
 _ENOUGH_PROGRAMS = 120  # about one for each multiprocessor
@@ -43,8 +42,6 @@ def serves(x: Tensor, matrix: Matrix) -> bool:
 def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
     assert isinstance(matrix, Float8Matrix)
     tokens, padded = x.shape[0], matrix.padded_columns
-    if statically_known_true(tokens == 1) and one_token.serves(x, matrix):
-        return one_token.project(x, matrix, fusion)
     rounded = matrix.rounds(x)
     shared = {
         "operand": x.new_empty(tokens if rounded else 2 * tokens, padded, dtype=torch.uint8),

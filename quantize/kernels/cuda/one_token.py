@@ -10,7 +10,6 @@ from torchchat.models.compiling.launching import (
     can_chain,
     issue_loads,
     launchable,
-    prefetch,
     register_limit,
     release_successor,
     settle,
@@ -18,6 +17,7 @@ from torchchat.models.compiling.launching import (
 from torchchat.models.matrix import Fusion, Matrix
 from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.kernels.cuda.fragments import sum_buckets
+from torchchat.quantize.kernels.cuda.prefetching import prefetch_share, upcoming_arguments
 from torchchat.quantize.kernels.cuda.stored import stored_arguments
 from torchchat.quantize.kernels.cuda.tiles import (
     activate,
@@ -28,7 +28,7 @@ from torchchat.quantize.kernels.cuda.tiles import (
     matrix_row,
     multiply_tile,
 )
-from torchchat.quantize.kernels.cuda.tiling import choose_tiling, prefetched_bytes
+from torchchat.quantize.kernels.cuda.tiling import choose_tiling
 
 
 def serves(x: Tensor, matrix: Matrix) -> bool:
@@ -45,20 +45,13 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
         matrix.rows, stored["PADDED"] * stored["BITS"] // 8, stored["BITS"], stored["GROUP"], stored["FLOAT8"]
     )
     programs = triton.cdiv(matrix.rows, tiling.rows)
-    upcoming = stored_arguments(fusion.upcoming or matrix)
-    upcoming_bytes = upcoming["ROWS"] * upcoming["PADDED"] * upcoming["BITS"] // 8
-    share = (
-        prefetched_bytes(upcoming_bytes, upcoming["BITS"], fusion.gated is None) // programs // 128 * 128
-        if fusion.upcoming
-        else 0
-    )
     outputs = matrix.rows // 2 if fusion.gated else matrix.rows
     y = x.new_empty(1, outputs, dtype=torch.float32 if fusion.float32_output else x.dtype)
     optional = {"gain": fusion.norm, "bias": fusion.bias, "residual": fusion.residual}
     launchable(chained_vector_product)[programs, 1, 1](
         x=x,
         y=y,
-        upcoming=upcoming["words"],
+        **upcoming_arguments(matrix, fusion, programs),
         **stored,
         **{name: x if tensor is None else tensor for name, tensor in optional.items()},
         **{name.upper(): tensor is not None for name, tensor in optional.items()},
@@ -66,9 +59,6 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion) -> Tensor:
         GATED=fusion.gated is not None,
         GELU=fusion.gated == "gelu_tanh",
         SCALE=fusion.scale,
-        # The next kernel's first programs load their own rows early. These are rows of its later ones.
-        PREFETCH_FROM=upcoming_bytes * 7 // 10 // 128 * 128,
-        PREFETCH_BYTES=share,
         OWN_ROWS=tiling.rows,
         WARPS=tiling.warps,
         DEPTH=tiling.depth,
@@ -156,9 +146,7 @@ def chained_vector_product(
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     exists = output < (ROWS // 2 if GATED else ROWS)
     added = tl.load(residual + output, exists) if RESIDUAL else 0.0
-    if PREFETCH_BYTES > 0:
-        start = upcoming.to(tl.pointer_type(tl.int8)) + PREFETCH_FROM + tl.program_id(0) * PREFETCH_BYTES
-        prefetch(start, PREFETCH_BYTES, CHAINED)
+    prefetch_share(upcoming, PREFETCH_FROM, PREFETCH_BYTES, CHAINED)
     issue_loads(CHAINED)
     squares = tl.zeros([WARPS, 8, 8], tl.float32)
     for index in tl.static_range(STEPS * PLANES if GAIN else 0):

@@ -18,6 +18,7 @@ def upcoming_arguments(matrix: Matrix, fusion: Fusion, programs: int) -> dict[st
     wanted = prefetched_bytes(size, upcoming["BITS"], fusion.gated is None) if fusion.upcoming else 0
     return {
         "upcoming": upcoming["words"],
+        # The next kernel's first programs load their own rows early. These are rows of its later ones.
         "PREFETCH_FROM": size * 7 // 10 // 128 * 128,
         "PREFETCH_BYTES": wanted // programs // 128 * 128,
     }
