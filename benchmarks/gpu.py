@@ -50,6 +50,7 @@ def int4(group_size: int = 128) -> dict[str, Any]:
 ROWS: dict[str, tuple[str, dict[str, Any], bool]] = {
     "int8": ("llama3", {"linear:int8": {}}, False),
     "int4": ("llama3", int4(), False),
+    "fp8": ("llama3", {"linear:fp8": {}}, False),
     "bf16, dynamic": ("llama3", {}, True),
     "int4, groups of 32": ("llama3", int4(32), False),
     "int4, groups of 64": ("llama3", int4(64), False),
