@@ -5,6 +5,7 @@ from torchchat.runner.engine.job import Job
 from torchchat.runner.prefixes import shared_length
 
 _SHORTEST_COPY = 8  # tokens
+_SMALL_LOSS = 64  # tokens, which are not worth a copy to keep
 
 
 class Slots:
@@ -26,8 +27,10 @@ class Slots:
             }
             source = max(lengths, key=lambda slot: (lengths[slot], slot in free))
             shared = lengths[source]
-            # A slot is taken over where that loses less than it keeps.
-            if source in free and (source == slot or 2 * shared >= held[source].cached):
+            losses = {slot: last.cached - lengths[slot] for slot, last in held.items()}
+            # A slot is taken over where that loses less than it keeps, and no more than a copy writes over.
+            bearable = min(shared, max(losses.get(slot, 0), _SMALL_LOSS))
+            if source in free and (source == slot or losses[source] <= bearable):
                 slot = source
             elif shared < _SHORTEST_COPY:
                 shared = 0

@@ -11,7 +11,7 @@ from tests.references import some_tokens, transformers_logits
 from torchchat.models.errors import TorchchatError
 from torchchat.models.sampling.settings import Sampling
 from torchchat.runner.api import load
-from torchchat.runner.engine import Completion, Request, checks, loop
+from torchchat.runner.engine import Completion, Request, checks, loop, slots
 
 
 class OnlyEven:
@@ -93,6 +93,15 @@ def test_a_shared_prefix_is_read_once_even_while_its_first_user_runs(loaded):
     events = run_all(engine)
     assert [events[job][-1].cached_tokens for job in (*jobs, unshared)] == [0, 40, 40, 0]
     assert events[jobs[0]][-1].token_ids == events[jobs[2]][-1].token_ids == events[unshared][-1].token_ids
+
+
+def test_conversations_that_share_a_system_prompt_keep_their_own_turns(tiny_folder, monkeypatch):
+    monkeypatch.setattr(slots, "_SMALL_LOSS", 4)
+    engine = load(tiny_folder, device="cpu").engine
+    engine.reserve(2)
+    prompts = [some_tokens(30) + [own] * length for length in (12, 16) for own in (5, 6)]
+    completions = [list(engine.generate(Request(prompt, 1, reuse_prefix=True)))[-1] for prompt in prompts]
+    assert [each.cached_tokens for each in completions] == [0, 30, 42, 42]
 
 
 def test_a_long_prompt_is_read_between_the_steps_of_others(tiny_folder, monkeypatch):
