@@ -26,10 +26,6 @@ def json_schema_constraint(engine: Engine, schema: Schema) -> Callable[[], Const
     return compile_grammars(engine, [f"start: {json_rule(schema)}"])
 
 
-def json_object_constraint(engine: Engine) -> Callable[[], Constraint]:
-    return json_schema_constraint(engine, ANY_OBJECT)
-
-
 def json_rule(schema: Schema, strict: bool = True) -> str:
     """A Lark rule's body. Unless `strict`, keywords that llguidance lacks are passed over."""
     if not isinstance(schema, Mapping):

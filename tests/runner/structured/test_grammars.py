@@ -14,9 +14,9 @@ from torchchat.models.errors import TorchchatError
 from torchchat.models.sources.text_files import read_text_assets
 from torchchat.models.text.kinds.raw_bytes import byte_assets
 from torchchat.models.text.tokenizer import load_tokenizer
-from torchchat.runner.structured import json_object_constraint, json_schema_constraint
 from torchchat.runner.structured.call_formats import FORMATS, LLAMA3, QWEN
 from torchchat.runner.structured.call_reader import CallReader
+from torchchat.runner.structured.schemas import ANY_OBJECT, json_schema_constraint
 from torchchat.runner.structured.tools import Calling, Tool
 
 OK = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
@@ -106,7 +106,7 @@ def test_a_model_that_prefers_whitespace_is_done_within_30_tokens(engine):
 
 
 def test_a_json_object_is_any_object():
-    factory = json_object_constraint(BYTES)
+    factory = json_schema_constraint(BYTES, ANY_OBJECT)
     assert admits(factory, '{"a": [1, {"b":null}], "c": "日本"}')
     assert not admits(factory, "[1]")
 
