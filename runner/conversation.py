@@ -67,7 +67,7 @@ class Conversation:
                 f"context holds {self._context}. Shorten the system prompt, or raise --max-seq-length."
             )
         limit = self._context if max_new_tokens is None else max_new_tokens
-        self._request = Request(prompt, limit, Sampling(**sampling), seed, reuse_prefix=True)
+        self._request = Request(prompt, limit, Sampling(**sampling), seed, reuse_prefix=True, reply=True)
         self._engine.check(self._request)
 
     def clear(self) -> None:

@@ -38,6 +38,7 @@ class Request:
     logprobs: int | None = None  # report each token's, and those of this many likeliest ones
     constraint: Callable[[], Constraint] | None = None
     shown_specials: Sequence[int] = ()  # control tokens that are spelled out in the text
+    reply: bool = False  # a text of its own, which lacks the space that SentencePiece starts one with
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ class Job:
         self._constraint = request.constraint and request.constraint()
         endless = request.ignore_eos or description.random_weights
         self._stop_ids = () if endless and not self._constraint else stop_ids
-        self._stream = TextStream(tokenizer, request.prompt, request.stop, request.shown_specials)
+        continued = () if request.reply else request.prompt
+        self._stream = TextStream(tokenizer, continued, request.stop, request.shown_specials)
         self._pieces: list[str] = []
         self._counts: Counter[int] = Counter()  # of the completion's tokens
         self._seen: NDArray[np.bool_] | None = None

@@ -60,7 +60,6 @@ class ChatChoice(Choice):
     ) -> None:
         super().__init__(index, tokenizer, with_logprobs)
         self._reader = None if calling is None else CallReader(calling)
-        self._strip_space = tokenizer.strips_leading_space  # a reply is a text of its own
 
     def opening(self) -> Iterator[Json]:
         yield self._entry("delta", {"role": "assistant", "content": ""})
@@ -84,8 +83,6 @@ class ChatChoice(Choice):
         return self._entry("message", message, self._logprobs(piece.logprobs), self._reason(completion))
 
     def _delta(self, text: str) -> Json:
-        if self._strip_space and text:
-            text, self._strip_space = text.removeprefix(" "), False
         if self._reader is None:
             return {"content": text} if text else {}
         delta: Json = {}

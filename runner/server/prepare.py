@@ -35,7 +35,7 @@ class Preparer:
         calling = self._calling(body)
         prompt = self._checked(self._encode(body), "messages")
         request = self._request(body, body.top_logprobs if body.logprobs else None, calling)
-        requests = [replace(request, prompt=prompt, sample=sample) for sample in range(body.n)]
+        requests = [replace(request, prompt=prompt, sample=sample, reply=True) for sample in range(body.n)]
         choices = [ChatChoice(index, self._tokenizer, body.logprobs, calling) for index in range(body.n)]
         return Reply(self._description.name, body, requests, choices)
 
@@ -107,21 +107,15 @@ class Preparer:
                 f"{context_length}, answer included. Shorten `{param}`."
             )
             raise ApiError(message, param, "context_length_exceeded")
-        self._check_ids(prompt, param)
         with _blaming(param):
             self._engine.check(Request(prompt))
         return prompt
 
-    def _check_ids(self, ids: Sequence[int], param: str) -> None:
-        size = self._description.config.vocab_size
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            raise ApiError(
-                f"`{param}` has a token id outside 0 to {size - 1}. Take ids from /tokenize.", param
-            )
-
     def _request(self, body: fields.Generating, logprobs: int | None, calling: Calling | None) -> Request:
         """All but the prompt and the sample's index."""
-        self._check_ids(list(body.logit_bias), "logit_bias")
+        if body.logit_bias:
+            with _blaming("logit_bias"):
+                self._engine.backend.check_tokens(list(body.logit_bias))
         constraint = None
         if (schema := _answer_schema(body)) is not None:
             with _blaming("response_format"):

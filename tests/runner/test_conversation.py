@@ -59,6 +59,12 @@ def test_each_answer_is_that_of_the_whole_conversation_read_afresh(chat, model, 
     assert chat.ask("Hello") == answers[0] and len(chat.turns) == 1
 
 
+def test_an_answer_lacks_the_space_that_sentencepiece_starts_a_text_with(model, monkeypatch):
+    monkeypatch.setattr(model.engine.tokenizer, "strips_leading_space", True)
+    word = model.engine.tokenizer.encode(" the")[-1]
+    assert Conversation(model, max_new_tokens=2, logit_bias={word: 100}).ask("Hello") == "the the"
+
+
 def test_only_the_new_turn_is_read(chat):
     *_, before = chat.events("Hello")
     for message in "a question", "the old stone bridge":
