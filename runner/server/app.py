@@ -121,7 +121,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
         return error.response()
     if isinstance(error, HTTPException):
         message = (
-            f"{error.detail}: {request.method} {request.scope['path'][:200]}. OpenAI's API is under /v1."
+            f"{error.detail}: {request.method} {request.scope['path'][:200]}. Of OpenAI's API, "
+            "this server has POST /v1/chat/completions, POST /v1/completions and GET /v1/models."
         )
         return json_response(ApiError(message).body(), error.status_code, error.headers)
     return ApiError(f"The server failed ({type(error).__name__}). See its log.", status=500).response()

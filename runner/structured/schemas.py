@@ -18,6 +18,7 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 _BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
 _NAMED_SCHEMAS = ("properties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
+_SHAPING = {"type", "properties", "items", "prefixItems", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 _OPEN = {"additionalProperties", "patternProperties", "minProperties"}
 
 
@@ -38,6 +39,11 @@ def json_rule(schema: Schema, strict: bool = True) -> str:
         raise GrammarError(f"The JSON schema is not JSON ({error}). Correct it.") from error
     if len(text) > MAX_SCHEMA_BYTES:
         raise GrammarError(f"The JSON schema has {len(text)} bytes, past {MAX_SCHEMA_BYTES}. Shorten it.")
+    if schema and not schema.keys() & _SHAPING:  # unknown keywords are passed over, so any value would fit
+        raise GrammarError(
+            'The JSON schema has no "type". Give the schema itself, not an example or a wrapper around it, '
+            "or {} for any value."
+        )
     copy = json.loads(text)
     _close_objects(copy)
     return f"%json {json.dumps(copy | {'x-guidance': _LAYOUT if strict else _LAYOUT | _BEST_EFFORT})}"

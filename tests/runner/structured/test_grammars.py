@@ -144,6 +144,8 @@ def test_every_stop_id_may_end_a_value_that_could_go_on():
         (json.loads('{"items":' * 33 + "{}" + "}" * 33), "32 levels"),
         ({"description": "x" * 200_000}, "65536"),
         ([], "must be an object"),
+        ({"name": "answer", "schema": OK}, "wrapper"),
+        ({"ok": "boolean"}, "example"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(schema, cause):
