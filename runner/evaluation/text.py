@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchchat.models.errors import TorchchatError
 from torchchat.models.progress import track
+from torchchat.models.text.assets import TextAssets
 from torchchat.models.text.vocabulary import same_vocabulary
 from torchchat.runner.api import Model
 from torchchat.runner.backends.base import Backend
@@ -45,13 +46,23 @@ def scored_logits(backend: Backend, windows: Iterable[Sequence[int]]) -> Iterato
             unscored -= len(logits)
 
 
-def _check_reference(model: Model, reference: Model) -> None:
-    if reference.engine is model.engine:
-        raise TorchchatError("A model holds one cache, so it cannot be its own reference. Load it twice.")
-    ours, theirs = model.engine.text, reference.engine.text
+def check_vocabulary(reference: Model, ours: TextAssets) -> None:
+    theirs = reference.engine.text
     if not same_vocabulary(ours, theirs):
         raise TorchchatError(
             f"The reference {reference.description.name} has another vocabulary or tokenizer "
-            f"({theirs.vocab_size} tokens) than {model.description.name} ({ours.vocab_size}), so their "
+            f"({theirs.vocab_size} tokens) than the model ({ours.vocab_size}), so their "
             "predictions cannot be compared. Name the model that this one was made from."
+        )
+
+
+def _check_reference(model: Model, reference: Model) -> None:
+    if reference.engine is model.engine:
+        raise TorchchatError("A model holds one cache, so it cannot be its own reference. Load it twice.")
+    check_vocabulary(reference, model.engine.text)
+    ours, theirs = model.description, reference.description
+    if ours.random_weights and theirs.random_weights and ours.device_type != theirs.device_type:
+        raise TorchchatError(
+            "Random weights differ between a CPU and a GPU, so the reference would be another model. "
+            f"Add --reference-device {ours.device_type}."
         )

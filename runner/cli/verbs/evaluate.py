@@ -4,6 +4,7 @@ import argparse
 import math
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from torchchat.runner.cli.verbs.evaluate_output import format_json, format_score
 from torchchat.runner.engine.checks import overflow
 from torchchat.runner.evaluation.limits import choose_window
 from torchchat.runner.evaluation.tasks import evaluate_tasks, load_tasks
-from torchchat.runner.evaluation.text import evaluate_text
+from torchchat.runner.evaluation.text import check_vocabulary, evaluate_text
 from torchchat.runner.model_names import is_artifact, keyword_for
 
 _NEEDS = {
@@ -62,9 +63,12 @@ def _run_text(args: argparse.Namespace, window: int | None, artifact: Descriptio
     text = read_prompt(args.text, "text")
     if not text:
         raise TorchchatError(f"--text {args.text} is empty. Give a file with some text.")
-    # The reference first: a mistake in its name must not wait for the model to be calibrated.
-    reference = None if args.reference is None else _load_reference(args, window, artifact)
-    model = load_model(args)
+    if args.reference is None:
+        model, reference = load_model(args), None
+    else:  # The reference first: a wrong one must not wait for the model to be calibrated.
+        reference = _load_reference(args, window, artifact)
+        choose_window(window, reference.description)
+        model = load_model(args, check_text=partial(check_vocabulary, reference))
     scores = evaluate_text(model, text, reference=reference, window=window, limit=args.limit)
     figures = {"unit": "token", "reference": reference and reference.description.name} | asdict(scores)
     print(format_json(model, figures) if args.json else format_scores(scores), flush=True)

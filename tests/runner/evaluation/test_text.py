@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -132,6 +133,23 @@ def test_a_reference_with_other_tokens_is_refused(run_eval, tiny_folder, tiny_ar
     for other in swapped, save_tiny_llama(tmp_path / "smaller", vocab_size=300):
         _, err = run_eval(tiny_artifact, "--text", text, "--reference", other, status=2)
         assert "another vocabulary or tokenizer" in err
+
+
+def test_a_wrong_reference_is_refused_before_the_model_loads(run_eval, tiny_artifact, text, tmp_path):
+    other = save_tiny_llama(tmp_path / "other", vocab_size=300, max_position_embeddings=128)
+    flags = other, "--text", text, "--reference", tiny_artifact
+    for window, words in (64, "another vocabulary"), (128, "tiny has a context of 64"):
+        _, err = run_eval(*flags, "--max-seq-length", window, status=2)
+        assert words in err
+        assert "Loaded other" not in err
+
+
+def test_random_weights_of_another_kind_of_device_are_no_reference(tiny_folder):
+    model, reference = (load(tiny_folder, device="cpu", random_weights=True) for _ in range(2))
+    assert evaluate_text(model, TEXT, reference=reference, limit=1).mean_kl == 0
+    reference.engine.backend.description = replace(reference.description, device_type="cuda")
+    with pytest.raises(TorchchatError, match="--reference-device cpu"):
+        evaluate_text(model, TEXT, reference=reference)
 
 
 def test_a_short_text_is_one_window(model):
