@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -25,8 +26,9 @@ from torchchat.quantize.plan import Plan
 
 _WORKER_MEMORY = 2_000_000_000
 _WORKER_GPU_MEMORY = 4_000_000_000
-_SCRATCH_DISK = 200_000_000
+_SCRATCH_DISK = 500_000_000  # with the precompiled headers
 _LOG_TAIL = 4000
+_MOVE_CACHE = "Name another folder in the TORCHCHAT_CACHE variable."
 
 
 def compile_programs(
@@ -36,7 +38,7 @@ def compile_programs(
     cached = {program: Compiled.load(entry) for program, entry in entries.items()}
     results = {program: compiled for program, compiled in cached.items() if compiled is not None}
     if missing := {program: entry for program, entry in entries.items() if program not in results}:
-        _check_toolchain(device)
+        require_toolchain(device)
         prune_cache()
         with _scratch_folder() as scratch:
             jobs = Jobs(plan, target, device, missing, scratch)
@@ -44,8 +46,13 @@ def compile_programs(
     return {program: results[program] for program in programs}
 
 
-def _check_toolchain(device: torch.device) -> None:
+def require_toolchain(device: torch.device) -> None:
     require_compiler("Export")
+    if re.search(r"""[\s'"\\]""", str(cache_folder())):  # torch gives the compiler these paths unquoted
+        raise TorchchatError(
+            f"The compile cache {cache_folder()} has a space, a quote or a backslash in its path, "
+            f"and torch cannot compile there. {_MOVE_CACHE}"
+        )
     if device.type == "cuda":
         from torch.utils.cpp_extension import CUDA_HOME
 
@@ -62,14 +69,13 @@ def _check_toolchain(device: torch.device) -> None:
 def _scratch_folder() -> Iterator[Path]:
     """Exports share a lock on the parent, so whoever gets it alone may clear what killed ones left."""
     parent = cache_folder() / "scratch"
-    remedy = "Name another folder in the TORCHCHAT_CACHE variable."
     try:
         parent.mkdir(parents=True, exist_ok=True)
         (cache_folder() / "programs").mkdir(exist_ok=True)
         lock = (cache_folder() / "scratch.lock").open("w")
     except OSError as error:
         raise TorchchatError(
-            f"Cannot write the compile cache {cache_folder()}: {error.strerror}. {remedy}"
+            f"Cannot write the compile cache {cache_folder()}: {error.strerror}. {_MOVE_CACHE}"
         ) from error
     with lock:
         try:
@@ -80,7 +86,9 @@ def _scratch_folder() -> Iterator[Path]:
             for stale in parent.iterdir():
                 shutil.rmtree(stale, ignore_errors=True)
         fcntl.flock(lock, fcntl.LOCK_SH)
-        require_room(_SCRATCH_DISK, shutil.disk_usage(parent).free, f"disk space in {cache_folder()}", remedy)
+        require_room(
+            _SCRATCH_DISK, shutil.disk_usage(parent).free, f"disk space in {cache_folder()}", _MOVE_CACHE
+        )
         with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
             yield Path(folder)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._inductor import codecache, config
-from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions, get_compiler_version_info
+from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions, get_compiler_version_info, is_gcc
 
 from torchchat.exporter.aoti.patching import replace
 from torchchat.exporter.compiled import cache_folder
@@ -16,7 +16,8 @@ _IN_EVERY_WRAPPER = "torch/csrc/inductor/aoti_runtime/model_container.h"
 
 
 def share_headers() -> None:
-    config.aot_inductor.precompile_headers = True
+    # clang fails on a kept header once torch's files have other times, as after each install in CI.
+    config.aot_inductor.precompile_headers = is_gcc()
     replace(codecache, "_precompile_header", _precompiled)
 
 

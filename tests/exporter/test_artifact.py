@@ -212,6 +212,10 @@ class TestExportFailsBeforeTheLongWork:
         monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(2_000_000))
         assert "MB are needed and 2.00 MB are free" in refusal()
 
+    def test_a_cache_whose_path_torch_would_split(self, refusal, monkeypatch, tmp_path):
+        monkeypatch.setenv("TORCHCHAT_CACHE", str(tmp_path / "my cache"))
+        assert "has a space" in refusal()
+
     def test_too_little_memory(self, refusal, monkeypatch):
         monkeypatch.setattr(pool, "available_memory", lambda: 500_000_000)
         assert "GB are needed and 500.0 MB are free" in refusal()
