@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from torchchat.exporter.output import replacing
-from torchchat.exporter.pool import compile_programs
+from torchchat.exporter.pool import compile_programs, require_toolchain
 from torchchat.exporter.programs import list_programs
 from torchchat.models.artifact.container import CLOSING_MARK, front_matter
 from torchchat.models.artifact.manifest import Manifest
 from torchchat.models.artifact.target import host_target
 from torchchat.models.compiling.chaining import chained_kernel_prefix
 from torchchat.models.machine.devices import find_device
-from torchchat.models.machine.resources import available_memory, require_compiler, require_room
+from torchchat.models.machine.resources import available_memory, require_room
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.plan import describe, plan_source
 from torchchat.quantize.recipe import Recipe
@@ -49,7 +49,7 @@ def export_dso(
 
     with replacing(path, description.weight_bytes + _CODE_AND_TEXT_BYTES) as file, torch.inference_mode():
         if recipe.budget:
-            require_compiler("Export")
+            require_toolchain(device)
             plan = plan_source(source, recipe, device, context_length)
             programs = list_programs(plan, dynamic_shapes, max_batch_size)
             description = describe(plan, source, recipe)

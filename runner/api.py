@@ -157,7 +157,10 @@ def _load_drafter(
     if not is_artifact(name):
         options["dtype"] = backend.description.dtype
     random_weights = backend.description.random_weights and "model" in options
-    drafter = load(**options, random_weights=random_weights, speculate="off")
+    try:
+        drafter = load(**options, random_weights=random_weights, speculate="off")
+    except TorchchatError as error:
+        raise TorchchatError(f"Draft model: {error}".replace("--quantize", "--draft-quantize")) from error
     check_vocabulary(text, drafter.engine.text, os.fspath(name))
     return drafter.engine.backend
 

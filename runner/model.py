@@ -30,7 +30,7 @@ class Model:
         max_new_tokens: int = Request.max_new_tokens,
         seed: int | None = None,
         sample: int = 0,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
         apply_chat_template: bool = False,
         schema: Mapping[str, Any] | None = None,
@@ -48,7 +48,7 @@ class Model:
             ids = encode_chat(engine.text, engine.tokenizer, [{"role": "user", "content": prompt}])
         else:
             ids = engine.tokenizer.encode(prompt)
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
         request = Request(ids, max_new_tokens, Sampling(**sampling), seed, sample, stops, ignore_eos)
         engine.check(request)
         if schema is None:

@@ -1,6 +1,7 @@
 """Compiles one program. `prepare` changes torch for the whole process, so only a compile worker calls it."""
 
 import math
+import shlex
 import struct
 from contextlib import nullcontext
 from pathlib import Path
@@ -32,6 +33,11 @@ _CPU_CONSTANT_ALIGNMENT = 64
 
 
 def prepare(target: Target) -> None:
+    replace(  # torch leaves these unquoted, and its own folder may have a space in its path
+        cpp_builder.BuildOptionsBase,
+        "get_libraries_dirs",
+        lambda original, options: list(map(shlex.quote, original(options))),
+    )
     if target.machine == "x86_64":
         _pin_instruction_set(target.instruction_set)
     if target.device_type == "cuda":

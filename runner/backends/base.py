@@ -60,18 +60,16 @@ class Backend(ABC):
         self._check(tokens, start, slot)
         if len(tokens) == 1:
             return self.step([Row(tokens[0], start, slot)])
-        with current_device(self.device):
-            for hidden in self._passes(tokens, start, slot):
-                last = hidden[-1:]
-            return self.run_head(last)
+        for hidden in self._passes(tokens, start, slot):
+            last = hidden[-1:]
+        return self._logits(last)
 
     @torch.inference_mode()
     def fill(self, tokens: Sequence[int], start: int, slot: int) -> None:
         """As `read`, for a part of a prompt whose logits nobody wants."""
         self._check(tokens, start, slot)
-        with current_device(self.device):
-            for _ in self._passes(tokens, start, slot):
-                pass
+        for _ in self._passes(tokens, start, slot):
+            pass
 
     @torch.inference_mode()
     def score(self, tokens: Sequence[int], start: int = 0) -> Iterator[Tensor]:
@@ -80,15 +78,20 @@ class Backend(ABC):
         if self.sequential_prefill:
             yield from (self.step([Row(token, start + index)]) for index, token in enumerate(tokens))
             return
+        for hidden in self._passes(tokens, start, 0):
+            yield from map(self._logits, hidden.split(SCORED_AT_ONCE))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
         with current_device(self.device):
-            for hidden in self._passes(tokens, start, 0):
-                yield from map(self.run_head, hidden.split(SCORED_AT_ONCE))
+            return self.run_head(hidden)
 
     def _passes(self, tokens: Sequence[int], start: int, slot: int) -> Iterator[Tensor]:
         done = 0
         while done < len(tokens):
             count = 1 if self.sequential_prefill else self.chunk_size(len(tokens) - done)
-            yield self.run_chunk(tokens[done : done + count], start + done, slot)
+            with current_device(self.device):  # not held across the yield, where another model may run
+                hidden = self.run_chunk(tokens[done : done + count], start + done, slot)
+            yield hidden
             done += count
 
     @torch.inference_mode()

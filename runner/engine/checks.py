@@ -44,7 +44,7 @@ def pool_size(backends: Sequence[Backend], asked: int | None) -> int:
         return max(1, min(backends[0].usual_batch_size, fitting))
     if not 1 <= asked <= most:
         raise TorchchatError(
-            f"--max-batch-size is {asked}, and this model decodes 1 to {most} sequences at once. "
+            f"--max-batch-size is {asked}, but for this model must be from 1 to {most}. "
             "Ask for fewer, or export it with a larger --max-batch-size."
         )
     if asked != backends[0].slots:

@@ -48,7 +48,7 @@ def scored_logits(backend: Backend, windows: Iterable[Sequence[int]]) -> Iterato
 
 def check_vocabulary(reference: Model, ours: TextAssets) -> None:
     theirs = reference.engine.text
-    if not same_vocabulary(ours, theirs):
+    if ours.vocab_size != theirs.vocab_size or not same_vocabulary(ours, theirs):
         raise TorchchatError(
             f"The reference {reference.description.name} has another vocabulary or tokenizer "
             f"({theirs.vocab_size} tokens) than the model ({ours.vocab_size}), so their "

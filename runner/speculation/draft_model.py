@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from torchchat.models.sampling.row import Row
 from torchchat.runner.backends.base import Backend
 from torchchat.runner.prefixes import shared_length
 
@@ -43,12 +46,22 @@ class DraftModel:
     def draft(self, job: "Job", count: int) -> list[int]:
         """Drawn with the job's own noise, so that models that nearly agree draw the same token."""
         backend, drawer = self.backend, self.backend.drawer
-        held = self.held.pop(job.slot, [])
-        shared = shared_length(held, job.tokens[:-1])
-        step = drawer.after_prompt(job.rows()[0], backend.read(job.tokens[shared:], shared, job.slot))
-        step.draw()
-        draft = [max(step.token(0), 0)]
+        vocab_size = backend.description.config.vocab_size
+        # One model's vocabulary may be padded further than the other's, with ids that spell nothing.
+        common = range(min(vocab_size, job.description.config.vocab_size))
+
+        def known(token: int) -> int:
+            return token if token in common else 0
+
+        def last_row(draft: list[int]) -> Row:
+            row = job.rows(draft)[-1]
+            return row if row.seen is None else row._replace(seen=np.resize(row.seen, vocab_size))
+
+        shared = shared_length(self.held.pop(job.slot, []), job.tokens[:-1])
+        logits = backend.read(list(map(known, job.tokens[shared:])), shared, job.slot)
+        (step := drawer.after_prompt(last_row([]), logits)).draw()
+        draft = [known(step.token(0))]
         while len(draft) < count:
-            draft.append(max(drawer.start(job.rows(draft)[-1:], True).token(0), 0))
+            draft.append(known(drawer.start([last_row(draft)], True).token(0)))
         self.held[job.slot] = job.tokens + draft[:-1]
         return draft

@@ -27,8 +27,8 @@ def check_flags(mode: str | None, longest: int | None, has_drafter: bool, has_re
 def check_vocabulary(ours: TextAssets, theirs: TextAssets, name: str) -> None:
     if not same_vocabulary(ours, theirs):
         raise TorchchatError(
-            f"The draft model {name} has another vocabulary ({theirs.vocab_size} tokens) than the model "
-            f"({ours.vocab_size}). Draft with a smaller model of the same family, or leave it out."
+            f"The draft model {name} has another vocabulary than the model. "
+            "Draft with a smaller model of the same family, or leave it out."
         )
 
 

@@ -8,7 +8,6 @@ from safetensors.torch import load_file, save_file
 
 from tests.references import some_tokens, transformers_logits
 from tests.tiny_models import FAMILIES, save_tiny_model
-from torchchat.models.attention.cache import Placement
 from torchchat.models.config import ModelConfig
 from torchchat.models.errors import TorchchatError
 from torchchat.models.records import read_record
@@ -29,12 +28,9 @@ def assert_logits_match(folder, context_length=64):
     """Over the whole context, in one pass and then a token at a time."""
     backend = open_backend(folder, context_length)
     tokens = TOKENS[: backend.description.context_length]
-    ids = torch.tensor([tokens], dtype=torch.int32)
     expected = transformers_logits(folder, tokens)
 
-    decoder = backend.decoder
-    placement = Placement(torch.arange(len(tokens), dtype=torch.int32)[None], backend.slots)
-    whole = decoder.logits(decoder(ids, placement, decoder.empty_cache()))
+    whole = torch.cat(list(backend.score(tokens)))
     stepped = torch.cat([backend.read([token], position) for position, token in enumerate(tokens)])
     torch.testing.assert_close(whole, expected, rtol=0, atol=1e-4)
     torch.testing.assert_close(stepped, expected, rtol=0, atol=1e-4)

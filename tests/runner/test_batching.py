@@ -171,7 +171,7 @@ def test_a_constraint_that_fails_ends_its_own_job_alone(loaded, method):
 def test_the_pool_fits_free_memory_or_is_refused(tiny_artifact, monkeypatch):
     engine = load(tiny_artifact).engine
     assert engine.reserve() == 8
-    with pytest.raises(TorchchatError, match="1 to 8 sequences"):
+    with pytest.raises(TorchchatError, match="from 1 to 8"):
         engine.reserve(9)
     monkeypatch.setattr(checks, "free_memory", lambda _: 6 * engine.backend.description.cache_bytes)
     assert engine.reserve() == 3

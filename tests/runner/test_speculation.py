@@ -1,6 +1,7 @@
 """Drafts change the number of passes, and nothing else."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -139,8 +140,20 @@ def test_settings_that_cannot_be_honoured_are_refused(tiny_artifact, options, me
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_folder, tmp_path):
     other = save_tiny_llama(tmp_path, vocab_size=300)
-    with pytest.raises(TorchchatError, match=r"another vocabulary \(300 tokens\).*512"):
+    with pytest.raises(TorchchatError, match=r"another vocabulary.*same family"):
         load(tiny_folder, device="cpu", draft_checkpoint_path=other)
+
+
+@pytest.mark.parametrize("padded", ["model", "draft"])
+def test_a_vocabulary_may_be_padded_further_in_either_model(tiny_folder, tmp_path, padded):
+    wide = save_tiny_llama(tmp_path, vocab_size=640)
+    shutil.copy(tiny_folder / "tokenizer.json", wide)
+    ours, theirs = (wide, tiny_folder) if padded == "model" else (tiny_folder, wide)
+    drafting = {"draft_checkpoint_path": theirs, "draft_quantize": "int4"}
+    off, on = (load(ours, device="cpu", dtype="fp32", **each) for each in ({"speculate": "off"}, drafting))
+    options = {"seed": 0, "repetition_penalty": 1.1, "ignore_eos": True}
+    assert outcome(on.generate(PROMPT, **options)) == outcome(off.generate(PROMPT, **options))
+    assert on.engine.speculator.backends[0].cache[0].keys.any()
 
 
 def test_the_command_reports_tokens_for_each_pass(tiny_artifact, capsys):
