@@ -62,7 +62,7 @@ class Backend(ABC):
             return self.step([Row(tokens[0], start, slot)])
         for hidden in self._passes(tokens, start, slot):
             last = hidden[-1:]
-        return self._logits(last)
+        return self._head_on_device(last)
 
     @torch.inference_mode()
     def fill(self, tokens: Sequence[int], start: int, slot: int) -> None:
@@ -79,9 +79,9 @@ class Backend(ABC):
             yield from (self.step([Row(token, start + index)]) for index, token in enumerate(tokens))
             return
         for hidden in self._passes(tokens, start, 0):
-            yield from map(self._logits, hidden.split(SCORED_AT_ONCE))
+            yield from map(self._head_on_device, hidden.split(SCORED_AT_ONCE))
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def _head_on_device(self, hidden: Tensor) -> Tensor:
         with current_device(self.device):
             return self.run_head(hidden)
 
