@@ -61,10 +61,7 @@ def with_calibration(source: ModelSource, recipe: Recipe) -> ModelSource:
 
 
 def _read_windows(name: str, tokenizer: Tokenizer, length: int) -> Tensor:
-    try:
-        text = read_prompt(os.path.expanduser(name))  # noqa: PTH111 (os.path takes any text without raising)
-    except TorchchatError as error:
-        raise TorchchatError(str(error).replace("prompt", "calibration", 1)) from error
+    text = read_prompt(os.path.expanduser(name), "calibration")  # noqa: PTH111 (Path's may raise)
     windows = []
     with suppress(TorchchatError):  # The caller says what too short a text lacks.
         windows = [window for window in cut_windows(tokenizer, text, length) if len(window) == length]
