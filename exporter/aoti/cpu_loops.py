@@ -24,7 +24,7 @@ _CPU_LOOP_OPTIONS: dict[str, Any] = {
     "cpp.dynamic_threads": True,
     "cpp.threads": 16,  # only decides how many loops are collapsed; the real count is chosen at run time
     "cpp.min_chunk_size": 1,
-    "cpp.max_horizontal_fusion_size": 8,  # more accumulators would not fit the registers
+    "cpp.max_horizontal_fusion_size": 12,  # more accumulators would not fit the registers
     "cpp.enable_floating_point_contract_flag": "fast",
 }
 _SMALLEST_PARALLEL_LOOP = 4096  # iterations

@@ -12,10 +12,7 @@ from torchchat.models.sampling.row import Row
 class Step(Protocol):
     """One pass over the weights, which may still be running."""
 
-    logits: Tensor  # float32 [at least the rows, vocab_size], until `draw`
-
-    def offset(self, rows: slice, offsets: Tensor) -> None:
-        """Before `draw`: add a tensor of the host's to those rows' logits."""
+    logits: Tensor  # float32 [at least the rows, vocab_size]. The caller may change them before `draw`
 
     def draw(self) -> None:
         """Start drawing, unless that has been done."""
@@ -43,9 +40,6 @@ class HostStep:
     def __init__(self, rows: Sequence[Row], logits: Tensor) -> None:
         self._rows = rows
         self.logits = logits.cpu()
-
-    def offset(self, rows: slice, offsets: Tensor) -> None:
-        self.logits[rows].add_(offsets)
 
     def draw(self) -> None:
         pass

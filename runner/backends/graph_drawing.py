@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 Sample = Callable[[Tensor, SamplerState], object]
 
-_upload_stream = cache(torch.cuda.Stream)
-
 
 class _DeviceStep:
     def __init__(
@@ -29,15 +27,6 @@ class _DeviceStep:
         self.logits, self._state, self._positions, self._sample = logits, state, positions, sample
         if sample is None:
             self._mark_drawn()
-
-    def offset(self, rows: slice, offsets: Tensor) -> None:
-        device = self.logits.device
-        stream, uploads = torch.cuda.current_stream(device), _upload_stream(device)
-        with torch.cuda.stream(uploads):  # beside the pass, which is still running
-            uploaded = offsets.pin_memory().to(device, non_blocking=True)
-        stream.wait_stream(uploads)
-        uploaded.record_stream(stream)
-        self.logits[rows].add_(uploaded)
 
     def draw(self) -> None:
         if self._sample is not None:

@@ -32,12 +32,15 @@ class Flight:
         """Offsets follow from a job's tokens, so every earlier flight must have landed."""
         if self.drawn:
             return
+        logits = self._step.logits
         for job, draft, rows in self._spans():
             if job.request.logprobs is not None:
-                self._logprobs[job] = self._step.logits[rows].log_softmax(-1)
+                self._logprobs[job] = logits[rows].log_softmax(-1)
             try:
                 if job.offsets_logits:
-                    self._step.offset(rows, torch.from_numpy(job.offsets(draft)))
+                    offsets = torch.from_numpy(job.offsets(draft))
+                    pinned = offsets.pin_memory() if logits.is_cuda else offsets  # or the copy would wait
+                    logits[rows] += pinned.to(logits.device, non_blocking=True)
             except TorchchatError as error:  # its constraint's
                 self._failures[job] = error
         self._step.draw()

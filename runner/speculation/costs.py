@@ -9,16 +9,16 @@ import numpy as np
 from torchchat.models.description import Description
 
 _ROWS = (1, 4, 8, 16, 32, 128)
-# The products, by device and the bits of a weight. Measured with benchmarks/speculation.py.
+# The products, by device and the bits of a weight. See docs/speculation.md; the largest are estimates.
 _PRODUCTS: dict[str, dict[int, tuple[float, ...]]] = {
-    "cpu": {16: (1, 1.7, 2.9, 5.5, 9, 30), 8: (1, 1.4, 2.4, 6, 11, 40), 4: (1, 2.8, 5.2, 10, 18, 60)},
+    "cpu": {16: (1, 1.7, 3, 5.5, 9, 30), 8: (1, 1.55, 2.8, 6, 11, 40), 4: (1, 2.8, 5.2, 10, 18, 60)},
     "cuda": {
-        16: (1, 1.07, 1.07, 1.2, 1.25, 1.6),
-        8: (1, 1.08, 1.09, 1.35, 1.5, 3),
-        4: (1, 1.16, 1.21, 1.75, 2, 5),
+        16: (1, 1.04, 1.05, 1.1, 1.15, 1.6),
+        8: (1, 1.06, 1.09, 1.35, 1.5, 3),
+        4: (1, 1.13, 1.2, 1.56, 1.75, 5),
     },
 }
-_ATTENTION_PER_ROW = {"cpu": 1.0, "cuda": 0.08}  # each further row, beside reading the cache once
+_GPU_ATTENTION_PER_ROW = 0.08  # of reading the cache once, which the rows of a slot share
 
 
 class Costs:
@@ -34,6 +34,8 @@ class Costs:
 
     def step(self, size: int, position: int) -> float:
         cache_bytes = self._description.bytes_read_per_token(position) - self.weight_bytes
-        attention = 1 + (size - 1) * _ATTENTION_PER_ROW[self._description.device_type]
-        whole = self.weight_bytes * self._products[size] + cache_bytes * attention
+        config, growth = self._description.config, 1 + (size - 1) * _GPU_ATTENTION_PER_ROW
+        if self._description.device_type == "cpu":  # each query head of each row goes over the cache
+            cache_bytes, growth = cache_bytes * config.heads // config.kv_heads, size
+        whole = self.weight_bytes * self._products[size] + cache_bytes * growth
         return whole / (self.weight_bytes + cache_bytes)

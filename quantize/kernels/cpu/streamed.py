@@ -15,9 +15,9 @@ from torchchat.models.compiling.materialize import materialize
 from torchchat.models.matrix import Matrix
 from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.interleaved import InterleavedMatrix
-from torchchat.quantize.kernels.cpu.fixed_point import dot, length, pad_to, step_for
+from torchchat.quantize.kernels.cpu.fixed_point import dot, length, pad_to, spaced, step_for
 
-_MOST_BANDS, _ACCUMULATORS = 4, 8
+_MOST_BANDS, _TILE_TOKENS, _TILE_ACCUMULATORS, _INT4_ACCUMULATORS = 4, 4, 12, 8
 # Codes reach -8, and rounding adds up to a half for each of a run's columns: 8 * (4030 + 128 / 2) < 2^15.
 _RUN_MAGNITUDE = 4030
 
@@ -38,15 +38,6 @@ def multiply(x: Tensor, matrix: Matrix, count: int, precise: bool) -> Tensor:
     return y.narrow(0, 0, x.shape[0])
 
 
-def _bands(stored: Tensor, count: int) -> tuple[Tensor, ...]:
-    return stored.chunk(math.gcd(len(stored), _MOST_BANDS, max(1, _ACCUMULATORS // count)))
-
-
-def _join(sums: list[Tensor], count: int) -> Tensor:
-    """Each token's bands, in order, to `[count, all rows, ...]`."""
-    return torch.unflatten(torch.cat(sums), 0, (count, -1))
-
-
 def _round(x: Tensor, step_of: Callable[[Tensor], Tensor], precise: bool) -> tuple[Tensor, Tensor]:
     """Whole numbers, and their steps. If `precise`, what rounding left over follows as more tokens."""
     step = materialize(step_of(x))
@@ -57,28 +48,42 @@ def _round(x: Tensor, step_of: Callable[[Tensor], Tensor], precise: bool) -> tup
     return torch.cat([whole, rest]), torch.cat([step, finer])
 
 
+def _in_tiles(stored: Tensor, tokens: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`product` of each token with each row: `[count, rows, ...]`.
+
+    A tile is up to four tokens by as many bands as leave it 12 accumulators. Further tokens follow on the
+    same rows, which are in the cache by then. Where the bands do not divide the rows, the last overlaps.
+    """
+    rows, together = len(stored), min(len(tokens), _TILE_TOKENS)
+    height = -(-rows // min(_MOST_BANDS, _TILE_ACCUMULATORS // together))
+    starts = [min(start, rows - height) for start in range(0, rows, height)]
+    bands = [stored[start : start + height, None] for start in starts]
+    members = tokens.unflatten(0, (-1, together)).unbind(1)
+    sums = materialize(torch.cat([product(band, token) for token in members for band in bands]))
+    # [together, bands * height, turns, ...] to [turns * together, bands * height, ...]
+    ordered = sums.unflatten(0, (together, -1)).movedim(2, 0).flatten(0, 1)
+    whole = (len(bands) - 1) * height
+    if whole + height == rows:
+        return ordered
+    return torch.cat([ordered[:, :whole], ordered[:, whole - rows :]], dim=1)
+
+
 def _floats(x: Tensor, values: Tensor) -> Tensor:
-    count = len(x)
     if values.dtype != torch.bfloat16 or values.shape[1] % 2:
-        bands = _bands(values, count)
-        return _join([(band * token).sum(-1) for token in materialize(x) for band in bands], count)
+        return _in_tiles(values, spaced(x), lambda band, token: (band * token).sum(-1))
+
     # A bfloat16 is the top of a float32, so a shift and a mask widen two neighbours with no shuffle.
-    widened = [
-        ((pairs << 16).view(torch.float32), (pairs & -0x10000).view(torch.float32))
-        for pairs in _bands(values.view(torch.int32), count)
-    ]
-    tokens = materialize(x.unflatten(1, (-1, 2)).mT)  # [count, 2, columns / 2]
-    sums = [(even * token[0] + odd * token[1]).sum(-1) for token in tokens for even, odd in widened]
-    return _join(sums, count)
+    def product(pairs: Tensor, token: Tensor) -> Tensor:
+        even, odd = (pairs << 16).view(torch.float32), (pairs & -0x10000).view(torch.float32)
+        return (even * token[:, 0] + odd * token[:, 1]).sum(-1)
+
+    return _in_tiles(values.view(torch.int32), spaced(x.unflatten(1, (-1, 2)).mT), product)
 
 
 def _int8(x: Tensor, matrix: IntegerMatrix, precise: bool) -> Tensor:
     whole, step = _round(x, lambda rows: step_for(length(rows)), precise)
-    count, grouped = len(whole), (matrix.groups, -1)
-    tokens = materialize(whole.short()).unflatten(1, grouped)
-    bands = _bands(matrix.words.unflatten(1, grouped), count)
-    sums = _join([dot(band, token) for token in tokens for band in bands], count)  # [count, rows, groups]
-    return (sums * matrix.scales.float()).sum(-1) * step
+    words, tokens = (each.unflatten(1, (matrix.groups, -1)) for each in (matrix.words, spaced(whole.short())))
+    return (_in_tiles(words, tokens, dot) * matrix.scales.float()).sum(-1) * step
 
 
 def _int4(x: Tensor, matrix: InterleavedMatrix, precise: bool) -> Tensor:
@@ -93,16 +98,17 @@ def _int4(x: Tensor, matrix: InterleavedMatrix, precise: bool) -> Tensor:
     factors = materialize((planes - 16 * F.pad(planes[:, :, :3], (0, 0, 1, 0))).int().short())[..., None]
     excess = materialize(8 * planes[:, :, :3].sum((2, 3)).int())[..., None]  # the low fields hold code + 8
 
+    bands = math.gcd(len(matrix.words), _MOST_BANDS, max(1, _INT4_ACCUMULATORS // count))
     sums = []
     for token in range(count):
-        for band in _bands(matrix.words.unflatten(1, (runs.shape[1], -1)), count):
+        for band in matrix.words.unflatten(1, (runs.shape[1], -1)).chunk(bands):
             terms = band * factors[token, :, 0]  # [tiles, runs, words, lanes]
             for plane in range(1, 4):
                 terms = terms + (band >> 4 * plane) * factors[token, :, plane]
             sums.append((terms.sum(2, dtype=torch.int16) - excess[token]).short().float())
 
     # Tiles stay outermost, so that each thread scales the sums that it made.
-    bands, grouped = len(sums) // count, (matrix.groups, -1)
+    grouped = (matrix.groups, -1)
 
     def by_tile(stored: Tensor) -> Tensor:
         return torch.unflatten(stored, 0, (bands, -1)).transpose(0, 1)[:, None, :, :, None].float()

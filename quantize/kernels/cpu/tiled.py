@@ -9,10 +9,18 @@ from torch import Tensor
 from torchchat.models.compiling.materialize import materialize
 from torchchat.models.matrix import Matrix
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
-from torchchat.quantize.kernels.cpu.fixed_point import dot, length, pad_to, step_for, to_int16, to_int16_pairs
+from torchchat.quantize.kernels.cpu.fixed_point import (
+    dot,
+    length,
+    pad_to,
+    spaced,
+    step_for,
+    to_int16,
+    to_int16_pairs,
+)
 from torchchat.quantize.kernels.cpu.widening import as_floats, as_integers, pieces
 
-_TILE_ROWS, _TILE_TOKENS = 2, 4  # 8 accumulators and their operands fit AVX2's 16 registers
+_TILE_ROWS, _TILE_TOKENS = 4, 3  # 12 accumulators and their operands fit AVX2's 16 registers
 _PANEL_BYTES = 1 << 17  # rows that stay in the L2 cache while all tokens pass
 
 
@@ -32,7 +40,7 @@ def multiply_integers(x: Tensor, matrix: Matrix) -> Tensor:
         columns, convert = matrix.columns + matrix.columns % 2, to_int16_pairs
     x = materialize(pad_to(x, tiles * _TILE_TOKENS, columns))
     step = step_for(length(x))
-    tokens = convert(x, step).view(tiles, _TILE_TOKENS, columns)
+    tokens = convert(x, step, spaced).unflatten(0, (tiles, _TILE_TOKENS))
     parts = [_products(tokens, step, *as_integers(matrix, rows)) for rows in pieces(matrix, 2)]
     return torch.cat(parts, dim=-1).narrow(0, 0, count)[:, : matrix.rows]
 
