@@ -1,4 +1,4 @@
-"""The prompts of speculation.py. They are model-written, and no setting of the drafter was fitted to them."""
+"""The prompts of speculation.py. They are model-written, and the drafter was tuned on others."""
 
 _CODE = (
     """def average(numbers):

@@ -15,5 +15,6 @@ def step_sizes(device_type: str, max_batch_size: int | None = None) -> tuple[int
             f"--max-batch-size is {largest}, but on {device_type} must be from 1 to "
             f"{LARGEST_BATCH_SIZE[device_type]}."
         )
-    powers = (1 << power for power in range(2, largest.bit_length()))
+    smallest = 1 if device_type == "cpu" else 2  # on a GPU, four rows cost what two would
+    powers = (1 << power for power in range(smallest, largest.bit_length()))
     return tuple(sorted({1, *powers, largest}))

@@ -1,9 +1,8 @@
 """What the engine needs from anything that runs the decoder."""
 
-import math
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 
 import torch
@@ -140,18 +139,10 @@ class Backend(ABC):
     def reserve(self, slots: int) -> None:
         """Replace the cache by an empty pool of that many slots."""
         held, config = self.description, self.description.config
-        shape, dtype = (
-            (slots, config.kv_heads, held.context_length, config.head_dim),
-            getattr(torch, held.dtype),
-        )
-
-        def zeros() -> Tensor:  # each its own allocation: torch.compile would take views for one tensor
-            if self.device.type == "cuda":
-                return torch.zeros(shape, dtype=dtype, device=self.device)
-            pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
-            return torch.frombuffer(pages, dtype=dtype).view(shape)  # pages take memory once they are written
-
+        shape = (slots, config.kv_heads, held.context_length, config.head_dim)
+        zeros = partial(torch.zeros, shape, dtype=getattr(torch, held.dtype), device=self.device)
         self.synchronize()
+        # Each its own allocation: torch.compile would take views of one for a single tensor.
         pool = [LayerCache(zeros(), zeros()) for _ in range(config.layers)]
         self.slots = slots
         self.use_cache(pool)

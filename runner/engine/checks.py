@@ -10,7 +10,7 @@ from torchchat.runner.backends.base import Backend
 from torchchat.runner.engine.events import Request
 
 # The share of free memory that a pool takes unasked. A GPU's rest is for activations, a host's for others.
-_POOL_SHARE = {"cpu": 0.5, "cuda": 0.85}
+_POOL_SHARE = {"cpu": 0.25, "cuda": 0.85}
 
 
 def check_request(request: Request, backend: Backend) -> None:

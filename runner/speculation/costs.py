@@ -8,14 +8,18 @@ import numpy as np
 
 from torchchat.models.description import Description
 
-_ROWS = (1, 4, 8, 16, 32, 128)
-# The products, by device and the bits of a weight. See docs/speculation.md; the largest are estimates.
+_ROWS = (1, 2, 4, 8, 16, 32, 128)
+# The products, by device and the bits of a weight. See docs/speculation.md; the rest are estimates.
 _PRODUCTS: dict[str, dict[int, tuple[float, ...]]] = {
-    "cpu": {16: (1, 1.7, 3, 5.5, 9, 30), 8: (1, 1.55, 2.8, 6, 11, 40), 4: (1, 2.8, 5.2, 10, 18, 60)},
+    "cpu": {
+        16: (1, 1.15, 1.7, 3, 5.5, 9, 30),
+        8: (1, 1.12, 1.55, 2.8, 6, 11, 40),
+        4: (1, 1.6, 2.8, 5.2, 10, 18, 60),
+    },
     "cuda": {
-        16: (1, 1.04, 1.05, 1.1, 1.15, 1.6),
-        8: (1, 1.06, 1.09, 1.35, 1.5, 3),
-        4: (1, 1.13, 1.2, 1.56, 1.75, 5),
+        16: (1, 1.04, 1.04, 1.05, 1.1, 1.15, 1.6),
+        8: (1, 1.06, 1.06, 1.09, 1.35, 1.5, 3),
+        4: (1, 1.13, 1.13, 1.2, 1.56, 1.75, 5),
     },
 }
 _GPU_ATTENTION_PER_ROW = 0.08  # of reading the cache once, which the rows of a slot share

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _REMEMBERED = 16  # tokens of the end that are compared
-_FADING = np.float32(0.6)  # of a match's length, at a token that differs: an edit does not end a copy
+_FADING = np.float32(0.4)  # of a match's length, at a token that differs: an edit does not end a copy
 # By a match's length: how often its next token is right, before this sequence has shown otherwise.
 _PRIOR_CHANCES = (0.0, 0.17, 0.35, 0.55, 0.68, 0.76, 0.82, 0.86, 0.92)
 _PRIOR_WEIGHT = 6.0  # in guesses

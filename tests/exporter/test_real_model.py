@@ -29,7 +29,7 @@ def test_greedy_tokens_are_transformers(mode, greedy, exported):
     if mode in ("eager", "compile"):
         model = load("smollm2", **options, compile=mode == "compile")
     else:
-        model = load(exported("smollm2", **options, dynamic_shapes=mode == "dynamic", max_batch_size=4))
+        model = load(exported("smollm2", **options, dynamic_shapes=mode == "dynamic", max_batch_size=2))
     for prompt, expected in greedy:
         assert (
             model.generate(prompt, max_new_tokens=STEPS, temperature=0, ignore_eos=True).token_ids == expected

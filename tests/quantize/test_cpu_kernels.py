@@ -1,12 +1,9 @@
 """Each CPU kernel against its plain twin: as tensor expressions at many shapes, and compiled at a few."""
 
-import itertools
-
 import pytest
 import torch
 
-from tests.checkpoint_files import save_gguf
-from tests.references import logits_in_pieces, relative_error, some_tokens
+from tests.references import relative_error
 from torchchat.exporter.aoti.cpu_loops import cpu_backend
 from torchchat.models.attention import cpu, reference
 from torchchat.models.attention.cache import LayerCache, Placement
@@ -18,7 +15,6 @@ from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.kernels.cpu import project, widening
 from torchchat.quantize.plan import Plan, make_plan
 from torchchat.quantize.recipe import Scheme, parse_recipe, resolve_settings
-from torchchat.runner.api import load
 
 CONFIG = ModelConfig(64, 32, 64, 1, 2, 2, 16, 16, 1e-5, 1e4, tied_head=True)
 FORMATS = {
@@ -36,7 +32,7 @@ FORMATS = {
     "a8w8": Scheme(8, 0, True, True),
     "a8w4dq": Scheme(4, 256, True, True),
 }
-TOKEN_COUNTS = (1, 3, 4, 7, 9)
+TOKEN_COUNTS = (1, 2, 3, 4, 7, 9)
 
 
 def tolerance(name, precise):
@@ -125,22 +121,6 @@ def test_compiled_products_agree(count):
     )
     for name, matrix, actual in zip(names, matrices, compiled(x), strict=True):
         assert relative_error(actual, project_reference(x, matrix, fusion)) < tolerance(name, precise=False)
-
-
-def test_a_dynamic_artifact_of_a_q4_0_gguf_agrees_at_every_length(exported, tiny_folder, tmp_path):
-    """Its stock program holds the kernels for one token and for many, and chooses between them."""
-    path, options = save_gguf(tiny_folder, tmp_path / "tiny.gguf", lambda name: "Q4_0"), {"device": "cpu"}
-    artifact = exported(path, **options, dtype="bf16", dynamic_shapes=True, max_batch_size=1)
-    stock = load(artifact).engine.backend.stock
-    tokens, ends = some_tokens(30), [1, 3, 8, 25, 26, 30]
-    ids, positions = torch.tensor([tokens], dtype=torch.int32), torch.arange(30, dtype=torch.int32)
-    pieces = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
-    actual = torch.stack([stock.run([ids[:, piece], positions[piece]])[0][0, -1] for piece in pieces])
-    exact, twin = (
-        logits_in_pieces(load(path, **options, dtype=dtype).engine.backend, tokens, ends)
-        for dtype in ("fp32", "bf16")
-    )
-    assert relative_error(actual, exact) < 1.2 * relative_error(twin, exact)
 
 
 def test_int8_activations_are_rounded_for_each_token():

@@ -173,7 +173,8 @@ def test_the_pool_fits_free_memory_or_is_refused(tiny_artifact, monkeypatch):
     assert engine.reserve() == 8
     with pytest.raises(TorchchatError, match="from 1 to 8"):
         engine.reserve(9)
-    monkeypatch.setattr(checks, "free_memory", lambda _: 6 * engine.backend.description.cache_bytes)
+    monkeypatch.setattr(checks, "free_memory", lambda _: 12 * engine.backend.description.cache_bytes)
     assert engine.reserve() == 3
+    monkeypatch.setattr(checks, "free_memory", lambda _: 6 * engine.backend.description.cache_bytes)
     with pytest.raises(TorchchatError, match=r"caches of 7 sequences.*Lower --max-batch-size"):
         engine.reserve(7)

@@ -17,7 +17,7 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion, precise: bool = False) ->
     if isinstance(matrix, IntegerMatrix) and matrix.packing.planes == 2:
         return project_reference(x, matrix, fusion)  # 4-bit groups that are no whole number of words
     x = matrix.operand(fusion.before(x))
-    for count in 1, 4, FEW_TOKENS:
+    for count in 1, 2, 4, FEW_TOKENS:
         if statically_known_true(x.shape[0] <= count):
             return fusion.after(streamed.multiply(x, matrix, count, precise))
     return fusion.after(tiled.multiply_floats(x, matrix) if precise else tiled.multiply_integers(x, matrix))

@@ -59,7 +59,9 @@ def _in_tiles(stored: Tensor, tokens: Tensor, product: Callable[[Tensor, Tensor]
     starts = [min(start, rows - height) for start in range(0, rows, height)]
     bands = [stored[start : start + height, None] for start in starts]
     members = tokens.unflatten(0, (-1, together)).unbind(1)
-    sums = materialize(torch.cat([product(band, token) for token in members for band in bands]))
+    # A band at a time, so that only its widened weights need registers.
+    by_band = [[product(band, token) for token in members] for band in bands]
+    sums = materialize(torch.cat([each for by_token in zip(*by_band, strict=True) for each in by_token]))
     # [together, bands * height, turns, ...] to [turns * together, bands * height, ...]
     ordered = sums.unflatten(0, (together, -1)).movedim(2, 0).flatten(0, 1)
     whole = (len(bands) - 1) * height

@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
         engine.warm_up(Request([0] * (min(context, _WARM_UP_TOKENS) - 1)))
         server = Server(engine, slots, args.max_queue, access, with_page=args.verb == "browser")
         _tune_process(args.verbose)
+        if engine.backend.device.type == "cuda":  # on a CPU, a thread that asks so often takes a core's time
+            sys.setswitchinterval(_SWITCH_INTERVAL_S)
         signal.signal(signal.SIGTERM, lambda *_: server.drain())
 
         print(f"Up to {slots} sequences of {context} tokens at once", file=sys.stderr)
@@ -60,7 +62,6 @@ def _access(args: argparse.Namespace) -> Access:
 
 
 def _tune_process(verbose: bool) -> None:
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     gc.freeze()  # or each full collection walks all of torch's objects, while the engine waits
     if verbose:
         log = logging.getLogger("torchchat.server")
