@@ -17,8 +17,8 @@ from torchchat.quantize.methods.budget import Widening, choose_widenings
 from torchchat.quantize.methods.calibrated import CalibratedSource
 from torchchat.quantize.methods.sensitivity import sensitivities
 from torchchat.quantize.recipe import Recipe
-from torchchat.quantize.recipe_json import shorten
-from torchchat.quantize.recipe_sections import Budget, Rule
+from torchchat.quantize.recipes.reading import shorten
+from torchchat.quantize.recipes.sections import Budget, Rule
 from torchchat.quantize.scheme import Scheme
 
 _MOST_NAMED = 12

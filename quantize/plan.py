@@ -14,9 +14,9 @@ from torchchat.models.errors import TorchchatError
 from torchchat.models.matrix import Matrix
 from torchchat.models.parameters import BLOCK_MATRICES
 from torchchat.models.sources.source import ModelSource
-from torchchat.quantize.float8 import Float8Matrix
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
-from torchchat.quantize.interleaved import InterleavedMatrix
+from torchchat.quantize.formats.float8 import Float8Matrix
+from torchchat.quantize.formats.interleaved import InterleavedMatrix
 from torchchat.quantize.kept import kept_schemes, source_notices
 from torchchat.quantize.kernels.packings import packing_for
 from torchchat.quantize.mixing import budget_notices, ruled_schemes, stored_bytes, widened_schemes

@@ -9,9 +9,9 @@ from typing import Any
 
 from torchchat.models.config import Role
 from torchchat.models.errors import TorchchatError
-from torchchat.quantize.recipe_json import read_recipe_json, shorten
-from torchchat.quantize.recipe_options import Options, unknown, without_absent
-from torchchat.quantize.recipe_sections import (
+from torchchat.quantize.recipes.options import Options, unknown, without_absent
+from torchchat.quantize.recipes.reading import read_recipe_json, shorten
+from torchchat.quantize.recipes.sections import (
     GPTQ_OPTIONS,
     Budget,
     Calibration,

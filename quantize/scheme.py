@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from torchchat.quantize.recipe_options import Options, without_absent
+from torchchat.quantize.recipes.options import Options, without_absent
 
 Method = Literal["nearest", "search", "gptq"]
 

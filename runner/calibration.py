@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from torchchat.models.errors import TorchchatError
-from torchchat.models.machine.devices import find_device
+from torchchat.models.machine.devices import find_device, free_memory
+from torchchat.models.machine.resources import require_room
 from torchchat.models.progress import track
 from torchchat.models.sampling.settings import Sampling
 from torchchat.models.sources.source import ModelSource
@@ -48,6 +49,11 @@ def with_calibration(source: ModelSource, recipe: Recipe) -> ModelSource:
         )
     require_calibration_memory(source, device, count * length)
     if asked.file is None:
+        weight_bytes = _writer(source, device)[1]
+        remedy = """Give text instead, as in "calibration": {"file": "my-text.txt"}."""
+        require_room(
+            weight_bytes, free_memory(device), f"memory on {device} to write calibration text", remedy
+        )
         samples = cache(partial(write_samples, source, device, count, length, asked.seed or 0))
         return CalibratedSource(**vars(source), samples=samples, damping=asked.damping)
     windows = _read_windows(asked.file, load_tokenizer(source.text), length)
@@ -68,11 +74,17 @@ def _read_windows(name: str, tokenizer: Tokenizer, length: int) -> Tensor:
     return torch.tensor(windows, dtype=torch.int32)
 
 
+def _writer(source: ModelSource, device: torch.device) -> tuple[Recipe, int]:
+    """How the model is held while it writes, and about how many bytes that takes."""
+    weights, dtype = sum(map(math.prod, weight_shapes(source.config).values())), _WRITER_DTYPES[device.type]
+    stored = Scheme(8, 0, symmetric=True) if weights > _UNQUANTIZED_WRITER_WEIGHTS[device.type] else None
+    size = weights * (1 if stored else getattr(torch, dtype).itemsize)
+    return Recipe(dtype, str(device), stored, stored, stored), size
+
+
 def write_samples(source: ModelSource, device: torch.device, count: int, length: int, seed: int) -> Tensor:
     """int32 `[count, length]`, drawn from the model's own distribution after a random first token."""
-    weights = sum(map(math.prod, weight_shapes(source.config).values()))
-    stored = Scheme(8, 0, symmetric=True) if weights > _UNQUANTIZED_WRITER_WEIGHTS[device.type] else None
-    recipe = Recipe(_WRITER_DTYPES[device.type], str(device), stored, stored, stored)
+    recipe = _writer(source, device)[0]
     samples = _write(Engine(EagerBackend(source, recipe, length), source.text), count, length, seed)
     gc.collect()  # What follows needs the writer's memory, perhaps in other processes.
     torch.cuda.empty_cache()

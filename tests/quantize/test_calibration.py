@@ -131,3 +131,9 @@ def test_a_budget_is_spent_on_less_error_and_leaves_a_rule_alone(tiny_folder, te
     assert {block.out.packing.bits for block in mixed.decoder.blocks} == {4}
     exact = transformers_logits(tiny_folder, tokens)
     assert divergence(exact, logits(mixed, tokens)) < 0.7 * divergence(exact, logits(narrow, tokens))
+
+
+def test_too_little_memory_to_write_text_is_refused_at_once(tiny_folder, monkeypatch):
+    monkeypatch.setattr("torchchat.runner.calibration.free_memory", lambda _: 1000)
+    with pytest.raises(TorchchatError, match=r"to write calibration text.*my-text.txt"):
+        load(tiny_folder, device="cpu", quantize="int4-best")

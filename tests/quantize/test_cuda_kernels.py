@@ -11,11 +11,12 @@ import torch
 from tests.references import relative_error
 from tests.triton_device import DEVICE, HALF_DTYPES, ON_GPU
 from torchchat.models.matrix import Fusion, project_reference
-from torchchat.quantize.float8 import Float8Matrix
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
-from torchchat.quantize.kernels.cuda import few_tokens, many_tokens, one_token, project
+from torchchat.quantize.formats.float8 import Float8Matrix
+from torchchat.quantize.kernels.cuda import one_token, project
+from torchchat.quantize.kernels.cuda.several import few_tokens, many_tokens
+from torchchat.quantize.kernels.cuda.several.token_tiling import choose_blocks, choose_strips
 from torchchat.quantize.kernels.cuda.tiling import choose_tiling
-from torchchat.quantize.kernels.cuda.token_tiling import choose_blocks, choose_strips
 from torchchat.quantize.kernels.cuda.widening import widen
 from torchchat.quantize.kernels.packings import packing_for
 

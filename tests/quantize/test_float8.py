@@ -6,7 +6,7 @@ from triton.runtime import interpreter
 from tests.references import relative_error
 from tests.triton_device import DEVICE, HALF_DTYPES
 from torchchat.models.matrix import Fusion, project_reference
-from torchchat.quantize.float8 import Float8Matrix
+from torchchat.quantize.formats.float8 import Float8Matrix
 from torchchat.quantize.kernels.cuda import float8, one_token
 from torchchat.quantize.kernels.cuda.tiling import choose_tiling
 

@@ -7,7 +7,7 @@ import torch
 from torchchat.models.errors import TorchchatError
 from torchchat.models.parameters import BLOCK_MATRICES
 from torchchat.models.sources.source import open_model
-from torchchat.quantize.float8 import Float8Matrix
+from torchchat.quantize.formats.float8 import Float8Matrix
 from torchchat.quantize.methods.budget import MOST_COMBINATIONS, Widening, choose_widenings
 from torchchat.quantize.plan import describe, make_plan, plan_source
 from torchchat.quantize.recipe import parse_recipe

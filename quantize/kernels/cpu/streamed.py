@@ -14,7 +14,7 @@ from torch import Tensor
 from torchchat.models.compiling.materialize import materialize
 from torchchat.models.matrix import Matrix
 from torchchat.quantize.formats import IntegerMatrix
-from torchchat.quantize.interleaved import InterleavedMatrix
+from torchchat.quantize.formats.interleaved import InterleavedMatrix
 from torchchat.quantize.kernels.cpu.fixed_point import dot, length, pad_to, spaced, step_for
 
 _MOST_BANDS, _TILE_TOKENS, _TILE_ACCUMULATORS, _INT4_ACCUMULATORS = 4, 4, 12, 8
@@ -63,7 +63,7 @@ def _in_tiles(stored: Tensor, tokens: Tensor, product: Callable[[Tensor, Tensor]
     by_band = [[product(band, token) for token in members] for band in bands]
     sums = materialize(torch.cat([each for by_token in zip(*by_band, strict=True) for each in by_token]))
     # [together, bands * height, turns, ...] to [turns * together, bands * height, ...]
-    ordered = sums.unflatten(0, (together, -1)).movedim(2, 0).flatten(0, 1)
+    ordered: Tensor = sums.unflatten(0, (together, -1)).movedim(2, 0).flatten(0, 1)
     whole = (len(bands) - 1) * height
     if whole + height == rows:
         return ordered

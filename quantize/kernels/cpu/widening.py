@@ -9,7 +9,7 @@ from torch import Tensor
 from torchchat.models.compiling.materialize import materialize
 from torchchat.models.matrix import Matrix
 from torchchat.quantize.formats import IntegerMatrix
-from torchchat.quantize.interleaved import LANES, SIGN_BIT, InterleavedMatrix
+from torchchat.quantize.formats.interleaved import LANES, SIGN_BIT, InterleavedMatrix
 from torchchat.quantize.kernels.cpu.fixed_point import length, step_for, to_int16, to_int16_pairs
 
 _PIECE_BYTES = 1 << 24  # malloc would map a much larger buffer afresh each time

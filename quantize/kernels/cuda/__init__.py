@@ -8,8 +8,9 @@ from torchchat.models.attention.cuda import attend
 from torchchat.models.decoder import Kernels
 from torchchat.models.matrix import Fusion, Matrix
 from torchchat.quantize.formats import IntegerMatrix
-from torchchat.quantize.kernels.cuda import few_tokens, float8, many_tokens, one_token
+from torchchat.quantize.kernels.cuda import float8, one_token
 from torchchat.quantize.kernels.cuda.output_norm import add_normed
+from torchchat.quantize.kernels.cuda.several import few_tokens, many_tokens
 from torchchat.quantize.kernels.cuda.widening import widen
 
 

@@ -20,8 +20,8 @@ from torchchat.models.compiling.launching import (
     release_successor,
 )
 from torchchat.models.matrix import Fusion, Matrix
-from torchchat.quantize import float8
-from torchchat.quantize.float8 import Float8Matrix
+from torchchat.quantize.formats import float8
+from torchchat.quantize.formats.float8 import Float8Matrix
 from torchchat.quantize.kernels.cuda.tiles import activate
 
 _ENOUGH_PROGRAMS = 120  # about one for each multiprocessor

@@ -3,8 +3,8 @@
 from typing import Any
 
 from torchchat.models.matrix import Matrix
-from torchchat.quantize.float8 import Float8Matrix
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
+from torchchat.quantize.formats.float8 import Float8Matrix
 
 
 def stored_arguments(matrix: Matrix) -> dict[str, Any]:

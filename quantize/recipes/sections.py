@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchchat.models.errors import TorchchatError
-from torchchat.quantize.recipe_json import shorten
-from torchchat.quantize.recipe_options import Options
+from torchchat.quantize.recipes.options import Options
+from torchchat.quantize.recipes.reading import shorten
 from torchchat.quantize.scheme import LINEAR_OPTIONS, Scheme, parse_scheme
 
 _MAX_RULES = 256

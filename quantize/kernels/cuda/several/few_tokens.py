@@ -15,13 +15,18 @@ from torchchat.models.compiling.launching import (
 )
 from torchchat.models.matrix import Fusion, Matrix
 from torchchat.quantize.kernels.cuda import one_token
-from torchchat.quantize.kernels.cuda.finishing import finish, finishing_arguments, normalize, output_places
 from torchchat.quantize.kernels.cuda.fragments import as_operand
 from torchchat.quantize.kernels.cuda.prefetching import prefetch_rows, prefetch_share, upcoming_arguments
+from torchchat.quantize.kernels.cuda.several.finishing import (
+    finish,
+    finishing_arguments,
+    normalize,
+    output_places,
+)
+from torchchat.quantize.kernels.cuda.several.strips import load_inputs, load_strip, multiply_strip, sum_warps
+from torchchat.quantize.kernels.cuda.several.token_tiling import choose_strips
 from torchchat.quantize.kernels.cuda.stored import stored_arguments
-from torchchat.quantize.kernels.cuda.strips import load_inputs, load_strip, multiply_strip, sum_warps
 from torchchat.quantize.kernels.cuda.tiles import matrix_row
-from torchchat.quantize.kernels.cuda.token_tiling import choose_strips
 
 _LINES = 8  # the tensor cores' narrow side
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchchat.models.errors import TorchchatError
 
-_SHIPPED = Path(__file__).with_name("recipes")
+_SHIPPED = Path(__file__).parent
 _MAX_BYTES = 65536
 _EXAMPLE = """--quantize '{"linear:int4": {"groupsize": 32}}'"""
 

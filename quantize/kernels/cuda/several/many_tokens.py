@@ -16,20 +16,20 @@ from torchchat.models.compiling.launching import (
     release_successor,
 )
 from torchchat.models.matrix import Fusion, Matrix
-from torchchat.quantize.float8 import Float8Matrix
 from torchchat.quantize.formats import IntegerMatrix
-from torchchat.quantize.kernels.cuda.blocks import load_below, load_groups, scale_codes, unpack_codes
-from torchchat.quantize.kernels.cuda.finishing import (
+from torchchat.quantize.formats.float8 import Float8Matrix
+from torchchat.quantize.kernels.cuda.prefetching import prefetch_rows
+from torchchat.quantize.kernels.cuda.several.blocks import load_below, load_groups, scale_codes, unpack_codes
+from torchchat.quantize.kernels.cuda.several.finishing import (
     finish,
     finishing_arguments,
     normalize,
     output_places,
     sum_splits,
 )
-from torchchat.quantize.kernels.cuda.prefetching import prefetch_rows
+from torchchat.quantize.kernels.cuda.several.token_tiling import choose_blocks
 from torchchat.quantize.kernels.cuda.stored import stored_arguments
 from torchchat.quantize.kernels.cuda.tiles import matrix_row
-from torchchat.quantize.kernels.cuda.token_tiling import choose_blocks
 
 # Past these cuBLAS is faster, even if a packed matrix must be written out as floats for it.
 _MOST_TOKENS_PACKED, _MOST_TOKENS_FLOAT = 128, 64

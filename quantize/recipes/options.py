@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchchat.models.errors import TorchchatError
-from torchchat.quantize.recipe_json import shorten
+from torchchat.quantize.recipes.reading import shorten
 
 
 @dataclass(frozen=True)

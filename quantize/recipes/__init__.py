@@ -1,0 +1,1 @@
+"""The shipped recipes, and the parts of reading any recipe."""
