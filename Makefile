@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 # Real tokenizers for the tests, kept apart: transformers behaves differently when it can import them.
 MAKERS := llama-models==0.3.0 mistral-common==1.13.1
 BIN := $(VENV)/bin
-NO_EXPORTS := tests/models tests/quantize
+EXPORTING := tests/exporter tests/runner $(wildcard tests/test_*.py) tests/models/sources/test_lora.py
 
 .PHONY: run test lint pytest-exports pytest-rest install-test
 
@@ -25,10 +25,10 @@ lint: install-test
 
 # These tests share their exports. Threads that spin would hold up the other run.
 pytest-exports: install-test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(addprefix --ignore=,$(NO_EXPORTS))
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(EXPORTING)
 
 pytest-rest: install-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(NO_EXPORTS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(addprefix --ignore=,$(EXPORTING))
 
 install-test: $(VENV)/.test $(VENV)/.makers
 

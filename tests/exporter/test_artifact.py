@@ -170,7 +170,7 @@ def test_the_command_to_export_again_asks_for_the_files_that_made_the_model(tiny
         (lambda whole: whole[:-1], "truncated"),
         (lambda whole: whole + b"\n", "bytes added"),
         (lambda whole: whole[:3000] + bytes([whole[3000] ^ 1]) + whole[3001:], "damaged"),
-        (lambda whole: whole.replace(b"torchchat\0\0\0\1", b"torchchat\0\0\0\2"), "Upgrade"),
+        (lambda whole: whole.replace(b"torchchat\0\0\0\2", b"torchchat\0\0\0\3"), "Upgrade"),
         (lambda whole: Path(numpy.random.mtrand.__file__).read_bytes(), "another program's library"),
     ],
 )

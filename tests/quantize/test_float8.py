@@ -7,7 +7,7 @@ from tests.references import relative_error
 from tests.triton_device import DEVICE, HALF_DTYPES
 from torchchat.models.matrix import Fusion, project_reference
 from torchchat.quantize.formats.float8 import Float8Matrix
-from torchchat.quantize.kernels.cuda import float8, one_token
+from torchchat.quantize.kernels.cuda import one_token, project
 from torchchat.quantize.kernels.cuda.tiling import choose_tiling
 
 
@@ -79,7 +79,7 @@ def test_the_kernels_read_every_value_in_either_byte_of_a_word(tokens, dtype):
     for column in 3, 40:
         x = torch.zeros(tokens, 64, dtype=dtype, device=DEVICE)
         x[:, column] = 1
-        y = float8.project(x, matrix, Fusion(float32_output=True))
+        y = project(x, matrix, Fusion(float32_output=True))
         torch.testing.assert_close(y, values[:, column].expand_as(y), rtol=1e-6, atol=0)
 
 
@@ -98,7 +98,7 @@ def test_a_product_with_its_fusion_is_as_accurate_as_the_twin(gated, tokens, dty
         fusion = Fusion(1 + random(552) / 4, 1e-5, random(38), gated)
     wide = Fusion(**{k: v.double() if torch.is_tensor(v) else v for k, v in vars(fusion).items()})
     exact = wide.after(wide.before(x.double()) @ matrix.dense().double().T)
-    twin, actual = project_reference(x, matrix, fusion), float8.project(x, matrix, fusion)
+    twin, actual = project_reference(x, matrix, fusion), project(x, matrix, fusion)
     assert (actual.shape, actual.dtype) == (twin.shape, twin.dtype)
     two_lines = 0 if tokens == 1 and dtype != torch.float32 else 2**-9  # bfloat16's own precision
     assert relative_error(actual, exact) <= max(1.2 * relative_error(twin, exact), two_lines)
@@ -111,5 +111,5 @@ def test_the_tilings_of_llama3_on_rows_that_they_do_not_divide(real_rows, column
     torch.manual_seed(0)
     x = torch.randn(1, columns, device=DEVICE).to(HALF_DTYPES[-1])
     matrix = stored(torch.randn(18, columns, device=DEVICE))
-    y = float8.project(x, matrix, Fusion(float32_output=True))
+    y = project(x, matrix, Fusion(float32_output=True))
     assert relative_error(y, x.float() @ matrix.dense().T) < 1e-4

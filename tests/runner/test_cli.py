@@ -47,6 +47,7 @@ def test_generate_prints_the_lines_that_scripts_read(cli, records, tiny_artifact
         f"Average tokens/sec{label}: N" for label in labels
     ]
     sample = "Time for inference {}: N sec total\nTime to first token: N sec\nBandwidth achieved: N GB/s\n"
+    sample += "Tokens per pass: N\n"
     expected = "Time to load model: N sec\nTime to warm up: N sec\n" + sample.format(1) + sample.format(2)
     assert re.sub(r"\d+\.\d+", "N", err).endswith(expected)
 

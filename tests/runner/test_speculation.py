@@ -158,6 +158,7 @@ def test_a_vocabulary_may_be_padded_further_in_either_model(tiny_folder, tmp_pat
 
 def test_the_command_reports_tokens_for_each_pass(tiny_artifact, capsys):
     command = ["generate", str(tiny_artifact), "--temperature", "0", "--ignore-eos", "--json"]
+    command += ["--repetition-penalty", "0.1"]  # which rewards repeating
     for flags, drafted in (["--speculate", "off"], False), (["--speculate", "lookup"], True):
         assert main([*command, *flags]) == 0
         out, err = capsys.readouterr()
