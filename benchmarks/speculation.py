@@ -24,6 +24,7 @@ from torchchat.runner.api import Model, load
 from torchchat.runner.engine import Completion, Request
 
 _LONGEST_ANSWER, _PLAIN_TOKENS = 160, 24  # plain decoding runs at one speed, whatever it writes
+_OPEN_REPEATS = 5
 
 
 @torch.inference_mode()
@@ -62,9 +63,9 @@ def open_ended(model: Model, new_tokens: int) -> None:
     for seed, prompt in enumerate(OPEN_ENDED):
         template = model.engine.text.chat_template is not None
         request = model.request(prompt, apply_chat_template=template, max_new_tokens=new_tokens, seed=seed)
-        plain, drafted = both_ways(model, request, new_tokens)
-        ratios.append(drafted.decode_tokens_per_s / plain.decode_tokens_per_s)
-        print(f"{ratios[-1]:.3f} at {drafted.tokens_per_pass:.2f} tokens a pass: {prompt}", flush=True)
+        pairs = [both_ways(model, request, new_tokens) for _ in range(_OPEN_REPEATS)]
+        ratios.append(median(on.decode_tokens_per_s / off.decode_tokens_per_s for off, on in pairs))
+        print(f"{ratios[-1]:.3f} at {pairs[0][1].tokens_per_pass:.2f} tokens a pass: {prompt}", flush=True)
     print(f"auto over off: median {median(ratios):.3f}, least {min(ratios):.3f}")
 
 
