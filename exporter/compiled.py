@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from torchchat.models.artifact.container import CLOSING_MARK
+from torchchat.models.artifact.library import CLOSING_MARK
 from torchchat.models.artifact.manifest import Program, Target
 from torchchat.models.machine.resources import compiler_command
 from torchchat.quantize.plan import Plan

@@ -1,71 +1,63 @@
 """Exports a model as one self-contained shared library."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
-from torchchat.exporter.output import replacing
+from torchchat.exporter.order import Order
 from torchchat.exporter.pool import compile_programs, require_toolchain
 from torchchat.exporter.programs import list_programs
-from torchchat.models.artifact.container import CLOSING_MARK, front_matter
+from torchchat.models.artifact.library import CLOSING_MARK, front_matter
 from torchchat.models.artifact.manifest import Manifest
+from torchchat.models.artifact.payload import pack_payload
 from torchchat.models.artifact.target import host_target
 from torchchat.models.compiling.chaining import chained_kernel_prefix
 from torchchat.models.machine.devices import find_device
-from torchchat.models.machine.resources import available_memory, require_room
 from torchchat.models.sources.source import ModelSource
-from torchchat.quantize.plan import describe, plan_source
-from torchchat.quantize.recipe import Recipe
+from torchchat.quantize.plan import describe
+from torchchat.quantize.recipe import canonical_dtype
 from torchchat.quantize.weights import stored_tensors
 
-_CODE_AND_TEXT_BYTES = 50_000_000  # an allowance, for the check of disk space
+# Writes what surrounds the library: it moves the file to the library's start, and resumes at its end.
+Wrapping = Callable[[BinaryIO, Manifest], AbstractContextManager[object]]
 
 
-def export_dso(
-    source: ModelSource,
-    recipe: Recipe,
-    path: Path,
-    *,
-    dynamic_shapes: bool = False,
-    context_length: int | None = None,
-    max_batch_size: int | None = None,
-) -> Manifest:
-    """`recipe` has been through `resolve_settings`."""
-    device = find_device(recipe.device or "fast")
-    # Spending a budget takes minutes, so it waits until what can be refused has been.
-    plan = plan_source(source, replace(recipe, budget=None), device, context_length)
-    programs = list_programs(plan, dynamic_shapes, max_batch_size)
-    description = describe(plan, source, recipe)
-    largest = max(tensor.nbytes for tensor in plan.decoder(tuned=False).parameters())
-    require_room(
-        3 * largest, available_memory(), "memory to convert the largest matrix", "Close other programs."
-    )
+def settle(order: Order) -> Order:
+    find_device(order.recipe.device or "fast")
+    return replace(order, recipe=replace(order.recipe, dtype=canonical_dtype(order.recipe.dtype or "fast")))
 
-    with replacing(path, description.weight_bytes + _CODE_AND_TEXT_BYTES) as file, torch.inference_mode():
-        if recipe.budget:
+
+def export(source: ModelSource, order: Order, wrapping: Wrapping = lambda *_: nullcontext()) -> Manifest:
+    device = find_device(order.recipe.device or "fast")
+    plan = order.first_plan(source, device)
+    programs = list_programs(plan, order.dynamic_shapes, order.max_batch_size)
+    with order.output(source, plan) as file, torch.inference_mode():
+        if order.recipe.budget:
             require_toolchain(device)
-            plan = plan_source(source, recipe, device, context_length)
-            programs = list_programs(plan, dynamic_shapes, max_batch_size)
-            description = describe(plan, source, recipe)
+            plan = order.final_plan(source, device)
+            programs = list_programs(plan, order.dynamic_shapes, order.max_batch_size)
+        description, target = describe(plan, source, order.recipe), host_target(device)
         manifest = Manifest(
-            description, source.text.describe(), host_target(device), programs, chained_kernel_prefix(device)
+            description, source.text.describe(), target, programs, chained_kernel_prefix(device)
         )
-        compiled = compile_programs(plan, manifest.target, device, programs)
+        compiled = compile_programs(plan, target, device, programs)
         stock = compiled.pop(programs[0])
         libraries = {program.file: result.library for program, result in compiled.items()}
-        start = file.write(front_matter(stock.library, manifest, source.text, libraries, stock.tail_size))
-        offsets = {
-            constant.name.removeprefix("decoder."): start + constant.offset for constant in stock.constants
-        }
-        _write_tensors(file, offsets, stored_tensors(plan.decoder(tuned=False), source, device))
-        file.seek(start + stock.tail_size - len(CLOSING_MARK))
-        file.write(CLOSING_MARK)
+        with wrapping(file, manifest):
+            file.write(
+                front_matter(stock.library, pack_payload(manifest, source.text, libraries), stock.tail_size)
+            )
+            start = file.tell()
+            offsets = {each.name.removeprefix("decoder."): start + each.offset for each in stock.constants}
+            _write_tensors(file, offsets, stored_tensors(plan.decoder(tuned=False), source, device))
+            file.seek(start + stock.tail_size - len(CLOSING_MARK))
+            file.write(CLOSING_MARK)
     return manifest
 
 

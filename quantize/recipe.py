@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +120,9 @@ def parse_recipe(spec: str | Path | Mapping[str, Any] | None) -> Recipe:
     return recipe
 
 
-def canonical_dtype(name: str) -> str:
+def canonical_dtype(name: str, fast: str = "bfloat16") -> str:
+    if name.lower() == "fast":
+        return fast
     if name.lower() not in _DTYPES:
         raise unknown("dtype", name, _DTYPES)
     return _DTYPES[name.lower()]
@@ -132,11 +135,11 @@ def canonical_device(name: str) -> str:
 
 
 def resolve_settings(
-    recipe: Recipe, dtype_flag: str | None, device_flag: str | None
+    recipe: Recipe, dtype_flag: str | None, device_flag: str | None, fast_dtype: str = "bfloat16"
 ) -> tuple[Recipe, list[str]]:
     """Sets dtype and device from flag, recipe, environment or default, with a notice for each conflict."""
     dtype, dtype_notices = _resolve(
-        "--dtype", dtype_flag, recipe.dtype, "TORCHCHAT_PRECISION", canonical_dtype
+        "--dtype", dtype_flag, recipe.dtype, "TORCHCHAT_PRECISION", partial(canonical_dtype, fast=fast_dtype)
     )
     device, device_notices = _resolve(
         "--device", device_flag, recipe.device, "TORCHCHAT_DEVICE", canonical_device

@@ -25,7 +25,7 @@ def check_settings(
 ) -> str | None:
     """Returns the device to run on. The environment only gives defaults, so the artifact beats it."""
     held = artifact.manifest.model
-    resolved, notices = resolve_settings(recipe, dtype, device)
+    resolved, notices = resolve_settings(recipe, dtype, device, fast_dtype=held.dtype)
     if not (dtype or recipe.dtype):
         if os.getenv("TORCHCHAT_PRECISION") and resolved.dtype != held.dtype:
             notices.append(

@@ -4,11 +4,12 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchchat.models.artifact.container import open_artifact
 from torchchat.models.artifact.manifest import Manifest
+from torchchat.models.artifact.routes import ONNX, ROUTES, named_artifact
 from torchchat.models.errors import TorchchatError
 from torchchat.models.text.assets import TextAssets
 from torchchat.quantize.recipe import Recipe, parse_recipe, resolve_settings
@@ -16,7 +17,7 @@ from torchchat.runner.agreement import check_origin, check_settings
 from torchchat.runner.backends.base import Backend
 from torchchat.runner.engine import Completion, Engine
 from torchchat.runner.model import Model
-from torchchat.runner.model_names import is_artifact, keyword_for
+from torchchat.runner.model_names import artifact_among, is_artifact, keyword_for
 from torchchat.runner.speculation.settings import check_flags, check_vocabulary, make_speculator
 from torchchat.runner.threads import set_threads
 
@@ -35,6 +36,9 @@ def load(
     model: StrPath | None = None,
     *,
     dso_path: StrPath | None = None,
+    aoti_package_path: StrPath | None = None,
+    onnx_path: StrPath | None = None,
+    pte_path: StrPath | None = None,
     device: str | None = None,
     dtype: str | None = None,
     quantize: RecipeSpec | None = None,
@@ -64,30 +68,36 @@ def load(
     `check_text` can refuse the tokenizer and chat template before any weights load.
     """
     started = time.perf_counter()
-    if dso_path is None and model is not None and is_artifact(model):
-        model, dso_path = None, model
+    paths = {
+        "dso_path": dso_path,
+        "aoti_package_path": aoti_package_path,
+        "onnx_path": onnx_path,
+        "pte_path": pte_path,
+    }
     recipe = parse_recipe(quantize)
     check_flags(speculate, speculate_k, draft_checkpoint_path is not None, draft_quantize is not None)
     set_threads(threads)
     files = _files(checkpoint_path, gguf_path, params_path, params_table, tokenizer_path, adapter_path)
     backend: Backend
-    if dso_path is not None:
-        from torchchat.runner.backends.dso import DsoBackend
-
+    if artifact := artifact_among(paths | {"model": model}):
         if compile or compile_prefill:
             raise TorchchatError(
                 "An artifact is compiled already. Leave --compile and --compile-prefill out."
             )
-        artifact = open_artifact(Path(dso_path).expanduser())
-        check_origin(artifact, None if model is None else os.fspath(model), random_weights, **files)
+        beside = os.fspath(model) if model is not None and named_artifact(paths) else None
+        check_origin(artifact, beside, random_weights, **files)
         check_text(artifact.text)
-        backend = DsoBackend(artifact, check_settings(artifact, recipe, dtype, device, max_seq_length))
-        text, mode = artifact.text, "dynamic" if artifact.manifest.dynamic_shapes else "static"
+        module, _, name = artifact.route.backend.rpartition(".")
+        make_backend = getattr(import_module(f"torchchat.runner.backends.{module}"), name)
+        backend = make_backend(artifact, check_settings(artifact, recipe, dtype, device, max_seq_length))
+        text, mode = artifact.text, artifact.mode
     else:
+        from torchchat.models.machine.devices import find_device
         from torchchat.runner.backends.compiled import CompiledBackend
         from torchchat.runner.backends.eager import EagerBackend
 
         recipe = _resolve(recipe, dtype, device)
+        find_device(recipe.device or "fast")  # a missing GPU is refused before a download
         source = _open_source(model, recipe, files, model_directory, hf_token, random_weights)
         check_text(text := source.text)
         if compile or compile_prefill:
@@ -108,8 +118,12 @@ def load(
 
 def export(
     model: StrPath | None,
-    output_dso_path: StrPath,
+    output_dso_path: StrPath | None = None,
     *,
+    output_aoti_package_path: StrPath | None = None,
+    output_onnx_path: StrPath | None = None,
+    output_pte_path: StrPath | None = None,
+    onnx_target: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
     quantize: RecipeSpec | None = None,
@@ -128,25 +142,32 @@ def export(
     hf_token: str | None = None,
 ) -> Manifest:
     """Compiles a model into one self-contained file. The options are the command line's flags."""
-    from torchchat.exporter.dso import export_dso
+    from torchchat.exporter.order import Order
 
+    paths = {
+        "output_dso_path": output_dso_path,
+        "output_aoti_package_path": output_aoti_package_path,
+        "output_onnx_path": output_onnx_path,
+        "output_pte_path": output_pte_path,
+    }
+    if not (named := named_artifact(paths, output=True)):
+        flags = ", ".join(route.output_flag for route in ROUTES)
+        raise TorchchatError(f"An export needs a file to write. Name it with one of {flags}.")
+    route, path = named
+    if onnx_target is not None and route != ONNX:
+        raise TorchchatError(f"--onnx-target belongs with {ONNX.output_flag}. Leave it out.")
     if model is not None and is_artifact(model):
         raise TorchchatError(
             f"{model} is not a model to export. Name an alias, a Hub id or a model's folder."
         )
-    recipe = _resolve(parse_recipe(quantize), dtype, device)
+    recipe = _resolve(parse_recipe(quantize), dtype, device, fast_dtype="fast")
+    exporter = import_module(f"torchchat.exporter.{route.exporter}")
+    order = exporter.settle(Order(path, recipe, dynamic_shapes, max_seq_length, max_batch_size, onnx_target))
     set_threads(threads)
     files = _files(checkpoint_path, gguf_path, params_path, params_table, tokenizer_path, adapter_path)
-    source = _open_source(model, recipe, files, model_directory, hf_token, random_weights)
-    path = Path(output_dso_path).expanduser()
-    return export_dso(
-        source,
-        recipe,
-        path,
-        dynamic_shapes=dynamic_shapes,
-        context_length=max_seq_length,
-        max_batch_size=max_batch_size,
-    )
+    source = _open_source(model, order.recipe, files, model_directory, hf_token, random_weights)
+    manifest: Manifest = exporter.export(source, order)
+    return manifest
 
 
 def _load_drafter(
@@ -156,7 +177,7 @@ def _load_drafter(
     options = {keyword_for(name): name, "device": str(backend.device), "quantize": quantize, **hub}
     if not is_artifact(name):
         options["dtype"] = backend.description.dtype
-    random_weights = backend.description.random_weights and "model" in options
+    random_weights = backend.description.random_weights and "model" in options and not is_artifact(name)
     try:
         drafter = load(**options, random_weights=random_weights, speculate="off")
     except TorchchatError as error:
@@ -169,13 +190,10 @@ def _path(path: StrPath | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
 
 
-def _resolve(recipe: Recipe, dtype: str | None, device: str | None) -> Recipe:
-    from torchchat.models.machine.devices import find_device
-
-    recipe, notices = resolve_settings(recipe, dtype, device)
+def _resolve(recipe: Recipe, dtype: str | None, device: str | None, fast_dtype: str = "bfloat16") -> Recipe:
+    recipe, notices = resolve_settings(recipe, dtype, device, fast_dtype)
     for notice in notices:
         _log.warning(notice)
-    find_device(recipe.device or "fast")  # a missing GPU is refused before a download
     return recipe
 
 

@@ -16,7 +16,7 @@ class Model:
     """A loaded model. It holds one sequence: starting a generation ends the one before it."""
 
     engine: Engine
-    mode: str  # eager, compile, compile-prefill, static or dynamic
+    mode: str  # eager, compile, compile-prefill, or an artifact's
     load_s: float
 
     @property

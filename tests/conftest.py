@@ -40,15 +40,19 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
     """`export`, once for each model and options. Gives the artifact's path: do not change the file."""
+    from torchchat.models.artifact.routes import ROUTES
     from torchchat.runner.api import export
 
     @functools.cache
-    def once(model, options):
-        path = tmp_path_factory.mktemp("artifact") / "tiny.so"
-        export(model, path, **dict(options))
+    def once(model, suffix, options):
+        (route,) = (route for route in ROUTES if route.suffix == suffix)
+        path = tmp_path_factory.mktemp("artifact") / f"tiny{suffix}"
+        export(model, **{f"output_{route.keyword}": path}, **dict(options))
         return path
 
-    return lambda model, **options: once(model, frozenset(item for item in options.items() if item[1]))
+    return lambda model, suffix=".so", **options: once(
+        model, suffix, frozenset(item for item in options.items() if item[1])
+    )
 
 
 @pytest.fixture(scope="session")

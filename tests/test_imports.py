@@ -70,5 +70,5 @@ def test_running_an_artifact_imports_no_compiler_and_no_hub(modules_of, tiny_fol
     modules = modules_of("generate", tiny_folder, "--dso-path", tiny_artifact, "--max-new-tokens", "2")
     heavy = ["torchchat.exporter", "torchchat.models.decoder", "torch._dynamo", "torch._inductor.compile_fx"]
     heavy += ["transformers", "huggingface_hub", "rich", "jinja2", "triton"]
-    assert "torchchat.runner.backends.dso" in modules
+    assert "torchchat.runner.backends.aoti.dso" in modules
     assert [name for name in modules if within(name, heavy)] == []

@@ -8,7 +8,7 @@ import torch
 
 from tests.references import logits_in_pieces, relative_error, some_tokens, transformers_logits
 from torchchat.exporter import dso
-from torchchat.models.artifact import container
+from torchchat.models.artifact import library
 from torchchat.models.artifact.manifest import Manifest
 from torchchat.models.errors import TorchchatError
 from torchchat.runner.api import export, load
@@ -23,7 +23,7 @@ def test_the_programs_of_a_version_1_artifact_run(device, tiny_folder, tmp_path,
     stored = Manifest.from_json(json.loads((STORED / f"manifest-1-{device}.json").read_text()))
     with monkeypatch.context() as patch:
         patch.setattr(dso, "list_programs", lambda *_: stored.programs)
-        patch.setattr(container, "FORMAT_VERSION", 1)
+        patch.setattr(library, "FORMAT_VERSION", 1)
         written = export(tiny_folder, tmp_path / "old.so", device=device, dtype="fp32")
     assert (written.model, written.text) == (stored.model, stored.text)
 

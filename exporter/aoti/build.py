@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import struct
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from torchchat.exporter.aoti.subroutines import lower_subroutines
 from torchchat.exporter.aoti.triton_kernels import honour_register_limits, remember_kernel_analyses
 from torchchat.exporter.compiled import Compiled, Constant
 from torchchat.exporter.views import Traceable
-from torchchat.models.artifact.container import CLOSING_MARK
+from torchchat.models.artifact.library import CLOSING_MARK, with_tail
 from torchchat.models.artifact.manifest import Target
 
 _OPTIONS: dict[str, Any] = {
@@ -125,8 +124,6 @@ def _hollow(templates: list[Tensor], device: torch.device) -> list[Tensor]:
 
 
 def _expecting_weights(compiled: Compiled) -> Compiled:
-    """The library records the size of its file's tail and the tail's last word: put in the real ones."""
-    recorded = struct.pack("<q", len(CLOSING_MARK)) + compiled.library[-len(CLOSING_MARK) :]
-    assert compiled.library.count(recorded) == 1, "torch has changed how a library finds its weights"
-    library = compiled.library.replace(recorded, struct.pack("<q", compiled.tail_size) + CLOSING_MARK)
+    empty_tail = len(CLOSING_MARK), compiled.library[-len(CLOSING_MARK) :]
+    library = with_tail(compiled.library, empty_tail, (compiled.tail_size, CLOSING_MARK))
     return Compiled(library, compiled.constants)

@@ -23,6 +23,7 @@ class Backend(ABC):
     """Runs tokens at explicit positions in cache slots, so rewinding is passing a smaller position."""
 
     step_sizes: tuple[int, ...] = (1,)  # the rows of a decode step are padded to one of these
+    rows_are_cheap = True  # whether a step of several rows costs less than as many steps of one
     warms_every_size = False  # whether the first step of each size pays one-time costs
 
     def __init__(self, description: Description, device: torch.device) -> None:

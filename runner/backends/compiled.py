@@ -14,8 +14,8 @@ from torchchat.models.machine.devices import require_tuned_kernels
 from torchchat.models.machine.resources import require_compiler
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.recipe import Recipe
+from torchchat.runner.backends.aoti.graph_drawing import GraphDrawer
 from torchchat.runner.backends.eager import EagerBackend
-from torchchat.runner.backends.graph_drawing import GraphDrawer
 
 # Each model that a process compiles adds variants of the same three functions.
 _VARIANTS = 256

@@ -9,7 +9,7 @@ import torch
 
 from torchchat.models.progress import track
 from torchchat.runner.api import Model
-from torchchat.runner.backends.dso import DsoBackend
+from torchchat.runner.backends.aoti.dso import DsoBackend
 from torchchat.runner.bench.baseline import Baseline
 from torchchat.runner.bench.experiment import plan_experiment
 from torchchat.runner.bench.machine import hardware, versions

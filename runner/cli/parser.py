@@ -9,7 +9,7 @@ from torchchat.runner.cli.flags import bench, cache, chat, evaluate, export, gen
 from torchchat.runner.cli.unsupported import add_unsupported_flags
 
 _VERBS = (
-    ("export", export.add_flags, "compile a model into one self-contained .so"),
+    ("export", export.add_flags, "compile a model into one self-contained file"),
     ("generate", generate.add_flags, "complete a prompt with an artifact or a model"),
     ("chat", chat.add_flags, "talk to a model in the terminal"),
     ("server", server.add_flags, "serve OpenAI's API"),

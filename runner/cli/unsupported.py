@@ -13,8 +13,6 @@ _GENERATING = "It belongs to `generate`, `chat`, `server` and `bench`."
 _ONE_DEVICE = "A model runs on one device: shrink it with --quantize."
 
 _FLAGS = {
-    ("--output-aoti-package-path", "--output-pte-path", "--output-onnx-path"): _WRITE_SO,
-    ("--aoti-package-path", "--pte-path", "--onnx-path"): _RUN_SO,
     ("--output-snapshot-path",): f"Snapshots are pickles. {_WRITE_SO}",
     ("--snapshot-path",): f"Snapshots are pickles. {_RUN_SO}",
     ("--dcp-dir",): "Name the model's Hub id, or give safetensors with --checkpoint-path.",

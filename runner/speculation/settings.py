@@ -41,7 +41,7 @@ def make_speculator(
     unasked = not needed and mode is None
     if (
         mode == "off"
-        or not (most or needed)
+        or not (needed or (most and backend.rows_are_cheap))
         or (unasked and (compiles or backend.description.random_weights))
     ):
         return None

@@ -24,7 +24,7 @@ from torchchat.models.artifact.target import device_for
 from torchchat.models.errors import TorchchatError
 from torchchat.models.machine import devices
 from torchchat.runner.api import export, load
-from torchchat.runner.backends import dso
+from torchchat.runner.backends.aoti import dso
 
 LAUNCHER = Path(__file__).parents[2] / "torchchat.py"
 TOKENS = some_tokens(64)

@@ -13,8 +13,10 @@ import torch
 from transformers import AutoConfig
 
 from tests.tiny_models import FAMILIES, save_tiny_model
-from torchchat.models.artifact.container import CLOSING_MARK, front_matter, open_artifact
+from torchchat.models.artifact.container import open_artifact
+from torchchat.models.artifact.library import CLOSING_MARK, front_matter
 from torchchat.models.artifact.manifest import Manifest, Program, Target
+from torchchat.models.artifact.payload import pack_payload
 from torchchat.models.errors import TorchchatError
 from torchchat.models.records import read_record
 from torchchat.models.rope import rotation_tables
@@ -126,7 +128,10 @@ def parts(tmp_path_factory):
 
 
 def container(manifest, text):
-    return front_matter(ELF, manifest, text, {"programs/a.so": ELF}, len(CLOSING_MARK)) + CLOSING_MARK
+    return (
+        front_matter(ELF, pack_payload(manifest, text, {"programs/a.so": ELF}), len(CLOSING_MARK))
+        + CLOSING_MARK
+    )
 
 
 @pytest.fixture

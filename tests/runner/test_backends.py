@@ -18,12 +18,20 @@ def expected(tiny_folder):
     return transformers_logits(tiny_folder, TOKENS)
 
 
-@pytest.fixture(scope="module", params=["eager", "compile", "static", "dynamic"])
+ARTIFACTS = {
+    "static": {},
+    "dynamic": {"dynamic_shapes": True},
+}
+
+
+@pytest.fixture(scope="module", params=["eager", "compile", *ARTIFACTS])
 def model(request, device, tiny_folder, exported):
     options = {"device": device, "dtype": "fp32"}
-    if request.param in ("eager", "compile"):
+    if request.param not in ARTIFACTS:
         return load(tiny_folder, **options, compile_prefill=request.param == "compile")
-    return load(exported(tiny_folder, **options, dynamic_shapes=request.param == "dynamic"))
+    if device == "cuda" and ARTIFACTS[request.param].get("suffix") in (".onnx", ".pte"):
+        pytest.skip("this route's runtime is installed for the CPU alone")
+    return load(exported(tiny_folder, **options, **ARTIFACTS[request.param]))
 
 
 @pytest.mark.parametrize(

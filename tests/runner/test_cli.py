@@ -96,7 +96,7 @@ def test_the_chat_template_wraps_the_prompt(records):
 
 
 def test_sequential_prefill_reads_a_token_a_call(records, monkeypatch):
-    from torchchat.runner.backends.dso import DsoBackend
+    from torchchat.runner.backends.aoti.dso import DsoBackend
 
     sizes, run_chunk = set(), DsoBackend.run_chunk
 

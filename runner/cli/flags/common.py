@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torchchat.models.artifact.routes import ROUTES
 from torchchat.models.sampling.settings import Sampling
 
 _MODEL_OPTIONS = (
@@ -12,7 +13,7 @@ _MODEL_OPTIONS = (
     *("model_directory", "hf_token", "random_weights"),
     *("device", "dtype", "quantize", "max_seq_length", "threads"),
 )
-_RUN_OPTIONS = ("dso_path", "compile", "compile_prefill", "sequential_prefill")
+_RUN_OPTIONS = (*(route.keyword for route in ROUTES), "compile", "compile_prefill", "sequential_prefill")
 _SPECULATION_OPTIONS = ("speculate", "speculate_k", "draft_checkpoint_path", "draft_quantize")
 _SAMPLING_MEANINGS = {
     "temperature": "0 is greedy",
@@ -84,7 +85,8 @@ def model_flags(parser: argparse.ArgumentParser) -> None:
 def run_flags(parser: argparse.ArgumentParser) -> None:
     model_flags(parser)
     add = parser.add_argument_group("how it runs").add_argument
-    add("--dso-path", metavar="FILE", help="the artifact to run; the flags above must then agree with it")
+    for route in ROUTES:
+        add(route.flag, metavar="FILE", help=f"the {route.suffix} to run; the flags above must agree with it")
     add("--compile", action="store_true", help="decode through torch.compile")
     add("--compile-prefill", action="store_true", help="also read prompts through torch.compile")
     add("--sequential-prefill", action="store_true", help="read one prompt token a call")

@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torchchat.models.artifact.routes import ROUTES
 from torchchat.models.errors import TorchchatError
 from torchchat.runner.bench.report import Report
 from torchchat.runner.cli.flags.common import model_options, speculation_options
+from torchchat.runner.model_names import is_artifact
 
 _LAUNCH = "from torchchat.runner.cli.main import main; raise SystemExit(main())"
 _BESIDE_ARTIFACT = ("device", "dtype", "quantize", "threads", "verbose")  # a recipe may name the GPU
@@ -20,12 +22,12 @@ _EXPERIMENT = ("prompt_tokens", "depth", "max_new_tokens", "repeats", "sequentia
 
 
 def compare_modes(args: argparse.Namespace) -> list[Report]:
-    for name in "dso_path", "compile", "baseline":
+    for name in *(route.keyword for route in ROUTES), "compile", "baseline":
         if getattr(args, name):
             raise TorchchatError(
                 f"--compare runs a model in all four ways, and takes no {_flag(name)}. Leave one of them out."
             )
-    if str(args.model).endswith(".so"):
+    if args.model and is_artifact(args.model):
         raise TorchchatError("--compare exports a model itself. Name the model, not an artifact.")
     model = model_options(args) | {"verbose": args.verbose}
     experiment = (
@@ -46,14 +48,7 @@ def compare_modes(args: argparse.Namespace) -> list[Report]:
                 model | {"output_dso_path": path, "dynamic_shapes": mode == "dynamic"},
             )
             running = {name: model[name] for name in _BESIDE_ARTIFACT} | {"dso_path": path}
-            outputs.append(
-                _run(
-                    mode,
-                    "bench",
-                    None,
-                    running | experiment,
-                )
-            )
+            outputs.append(_run(mode, "bench", None, running | experiment))
     return [json.loads(output) for output in outputs]
 
 

@@ -5,10 +5,8 @@ import math
 import sys
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from torchchat.models.artifact.container import open_artifact
 from torchchat.models.description import Description
 from torchchat.models.errors import TorchchatError
 from torchchat.runner.api import Model
@@ -20,7 +18,7 @@ from torchchat.runner.engine.checks import overflow
 from torchchat.runner.evaluation.limits import choose_window
 from torchchat.runner.evaluation.tasks import evaluate_tasks, load_tasks
 from torchchat.runner.evaluation.text import check_vocabulary, evaluate_text
-from torchchat.runner.model_names import is_artifact, keyword_for
+from torchchat.runner.model_names import artifact_among, is_artifact, keyword_for
 
 _NEEDS = {
     "reference": "text",
@@ -47,8 +45,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _artifact(args: argparse.Namespace) -> Description | None:
-    path = args.dso_path or (args.model if args.model and is_artifact(args.model) else None)
-    return open_artifact(Path(path).expanduser()).manifest.model if path else None
+    artifact = artifact_among(vars(args))
+    return artifact.manifest.model if artifact else None
 
 
 def _run_tasks(args: argparse.Namespace, window: int | None) -> int:

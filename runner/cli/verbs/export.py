@@ -11,9 +11,11 @@ from torchchat.runner.cli.summary import RANDOM_WEIGHTS, format_sizes
 
 def run(args: argparse.Namespace) -> int:
     started = time.perf_counter()
+    outputs = {name: value for name, value in vars(args).items() if name.startswith("output_") and value}
     manifest = api.export(
         args.model,
-        args.output_dso_path,
+        **outputs,
+        onnx_target=args.onnx_target,
         dynamic_shapes=args.dynamic_shapes,
         max_batch_size=args.max_batch_size,
         **api_options(args),
@@ -27,6 +29,6 @@ def run(args: argparse.Namespace) -> int:
     shapes = "dynamic" if manifest.dynamic_shapes else "static"
     print(
         f"Exported {model.name} for {target.device_type} ({target.instruction_set}, {shapes} shapes) "
-        f"to {args.output_dso_path} in {time.perf_counter() - started:.1f} sec"
+        f"to {''.join(outputs.values())} in {time.perf_counter() - started:.1f} sec"
     )
     return 0

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchchat.models.attention.cache import Placement
 from torchchat.models.sampling.row import Row
 from torchchat.models.sampling.state import DeviceRows, SamplerState
-from torchchat.runner.backends.cuda_graph import capture
+from torchchat.runner.backends.aoti.cuda_graph import capture
 from torchchat.runner.backends.drawing import Step
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from torchchat.models.artifact.container import Artifact
 from torchchat.models.artifact.manifest import Program, ProgramKind
 from torchchat.models.attention.cache import LayerCache, Placement
 from torchchat.models.sampling.state import SamplerState
-from torchchat.runner.backends.native import Run, load_program
+from torchchat.runner.backends.aoti.native import Run, load_program
 
 
 class Programs:

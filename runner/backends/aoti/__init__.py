@@ -1,0 +1,1 @@
+"""Runs what AOTInductor compiled: a .so, alone or inside a .pt2."""
