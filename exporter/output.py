@@ -20,7 +20,7 @@ def replacing(path: Path, expected_size: int) -> Iterator[BinaryIO]:
         raise TorchchatError(f"{path} is a folder or a device. Give a file's name, such as model.so.")
     partial = path.with_name(f".{path.name}.partial")
     try:
-        file = os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb")
+        file = os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b")
     except OSError as error:
         raise TorchchatError(
             f"Cannot write in {path.parent}: {error.strerror}. Create the folder, or choose another."

@@ -10,6 +10,7 @@ import torch
 import torch._inductor
 from torch import Tensor, nn
 from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
 from torchchat.exporter.aoti.cpu_loops import cpu_loop_tuning
 from torchchat.exporter.aoti.headers import share_headers
@@ -93,12 +94,19 @@ def compile_program(program: Traceable, device: torch.device, folder: Path) -> C
     if owned:
         replace(codecache.AotCodeCompiler, "compile", link_without_weights)
     lower_subroutines(program.subroutines)
+    names = {"inputs_info_": tuple(program.inputs), "outputs_info_": program.outputs}
+    describe = replace(  # the C interface would call them arg0_1 and output0
+        CppWrapperCpu,
+        "write_input_output_info",
+        lambda original, wrapper, kind, index, _: original(wrapper, kind, index, names[kind][index]),
+    )
     try:
         with torch.no_grad(), cpu_loop_tuning() if device.type == "cpu" else nullcontext():
             exported = torch.export.export(program.module, inputs, dynamic_shapes=program.dynamic_shapes)
             built = torch._inductor.aot_compile(exported.module(check_guards=False), inputs, options=options)
     finally:
         codecache.AotCodeCompiler.compile = linker  # type: ignore[method-assign]
+        CppWrapperCpu.write_input_output_info = describe  # type: ignore[method-assign]
     compiled = Compiled(Path(str(built)).read_bytes(), tuple(constants))
     return _expecting_weights(compiled) if owned else compiled
 

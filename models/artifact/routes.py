@@ -38,7 +38,9 @@ class Route:
 
 
 DSO = Route("dso_path", ".so", "a shared library", rb"\x7fELF", "library", "dso", "aoti.dso.DsoBackend")
-PT2 = Route("aoti_package_path", ".pt2", "an AOTInductor package", rb"PK\3\4", "package", "pt2", DSO.backend)
+PT2 = Route(
+    "aoti_package_path", ".pt2", "an AOTInductor package", rb"PK\x03\x04", "package", "pt2", DSO.backend
+)
 ONNX = Route("onnx_path", ".onnx", "ONNX", rb"\x08", "onnx_file", "onnx", "onnx.OnnxBackend", "onnx")
 PTE = Route(
     "pte_path", ".pte", "ExecuTorch", rb"....ET\d\d", "pte_file", "pte", "pte.PteBackend", "executorch"

@@ -3,11 +3,12 @@
 import json
 import platform
 import shlex
-from pathlib import Path
 
 import torch
 
-from torchchat.models.artifact.manifest import Manifest, Target
+from torchchat.models.artifact.container import Artifact
+from torchchat.models.artifact.manifest import Target
+from torchchat.models.batch_sizes import DEFAULT_BATCH_SIZE
 from torchchat.models.errors import TorchchatError
 from torchchat.models.machine.devices import find_device
 
@@ -22,14 +23,16 @@ def host_target(device: torch.device) -> Target:
     return Target(str(torch.__version__), device.type, platform.machine(), instruction_set)
 
 
-def device_for(manifest: Manifest, path: Path, asked: str | None) -> torch.device:
+def device_for(artifact: Artifact, asked: str | None) -> torch.device:
     """The device on which the artifact will run, once it is certain that its code can."""
-    built = manifest.target
+    built = artifact.manifest.target
 
     def refusal(
         cause: str, device_type: str = built.device_type, remedy: str = "Export it again here"
     ) -> TorchchatError:
-        return TorchchatError(f"{path} {cause}. {remedy}:\n  {_export_command(manifest, device_type)}")
+        return TorchchatError(
+            f"{artifact.path} {cause}. {remedy}:\n  {_export_command(artifact, device_type)}"
+        )
 
     name = built.device_type if asked in (None, "fast") else str(asked)
     if (asked_type := name.partition(":")[0]) != built.device_type:
@@ -57,8 +60,8 @@ def _compatibility(target: Target) -> tuple[list[str], str]:
     return release.split(".")[:2], build[:4] if target.device_type == "cuda" else ""
 
 
-def _export_command(manifest: Manifest, device_type: str) -> str:
-    model = manifest.model
+def _export_command(artifact: Artifact, device_type: str) -> str:
+    manifest, model, route = artifact.manifest, artifact.manifest.model, artifact.route
     named = not {"--checkpoint-path", "--gguf-path"} & set(model.file_flags)
     words = ["torchchat", "export", *[model.name] * named]
     words += [word for flag in model.file_flags for word in (flag, "PATH")]
@@ -67,4 +70,7 @@ def _export_command(manifest: Manifest, device_type: str) -> str:
         words += ["--quantize", json.dumps(recipe)]
     words += ["--max-seq-length", str(model.context_length)]
     words += ["--dynamic-shapes"] * manifest.dynamic_shapes + ["--random-weights"] * model.random_weights
-    return shlex.join([*words, "--output-dso-path", "new.so"])
+    batch_size = manifest.step_sizes[-1]
+    if device_type == model.device_type and batch_size not in (1, DEFAULT_BATCH_SIZE[device_type]):
+        words += ["--max-batch-size", str(batch_size)]
+    return shlex.join([*words, route.output_flag, f"new{route.suffix}"])

@@ -29,9 +29,10 @@ from torchchat.runner.backends.aoti import dso
 LAUNCHER = Path(__file__).parents[2] / "torchchat.py"
 TOKENS = some_tokens(64)
 STOCK_PYTORCH = """
-import json, sys, torch, torch._export
+import json, sys, torch, torch._export, torch._inductor
 path, device, pieces = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
-model = torch._export.aot_load(path, device)
+packaged = path.endswith(".pt2")
+model = torch._inductor.aoti_load_package(path) if packaged else torch._export.aot_load(path, device)
 tensor = lambda values: torch.tensor(values, dtype=torch.int32, device=device)
 logits = [model(tensor([ids]), tensor(range(start, start + len(ids)))).cpu() for start, ids in pieces]
 assert not any(name.startswith("torchchat") for name in sys.modules)
@@ -43,8 +44,8 @@ def command(*words):
     return [sys.executable, str(LAUNCHER), *map(str, words)]
 
 
-def generated_ids(artifact, **environment):
-    flags = ["--dso-path", artifact, "--seed", 1, "--max-new-tokens", 20, "--ignore-eos", "--json"]
+def generated_ids(artifact, flag="--dso-path", **environment):
+    flags = [flag, artifact, "--seed", 1, "--max-new-tokens", 20, "--ignore-eos", "--json"]
     done = subprocess.run(
         command("generate", *flags), env=os.environ | environment, capture_output=True, text=True
     )
@@ -58,28 +59,31 @@ def eager_ids(folder):
     return model.generate("Hello, my name is", seed=1, max_new_tokens=20, ignore_eos=True).token_ids
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-def test_stock_pytorch_runs_it(exported, tiny_folder, device, dynamic, tmp_path):
-    artifact = exported(tiny_folder, device=device, dtype="fp32", dynamic_shapes=dynamic)
+@pytest.mark.parametrize(("suffix", "dynamic"), [(".so", False), (".so", True), (".pt2", True)], ids=str)
+def test_stock_pytorch_runs_it(exported, tiny_folder, device, suffix, dynamic, tmp_path):
+    artifact = exported(tiny_folder, suffix, device=device, dtype="fp32", dynamic_shapes=dynamic)
     spans = [(0, 1), (1, 3), (3, 20), (20, 21), (0, 64)] if dynamic else [(i, i + 1) for i in range(64)]
     pieces = json.dumps([(start, TOKENS[start:end]) for start, end in spans])
-    subprocess.run(
-        [sys.executable, "-I", "-c", STOCK_PYTORCH, artifact, device, pieces], cwd=tmp_path, check=True
-    )
+    words = [sys.executable, "-I", "-c", STOCK_PYTORCH, artifact, device, pieces]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert not any(word in done.stderr for word in ("outdated", "mismatch"))
     expected = transformers_logits(tiny_folder, TOKENS)
     for (start, end), logits in zip(spans, torch.load(tmp_path / "logits.pt"), strict=True):
         assert logits.shape == (1, end - start, 512)
         assert relative_error(logits[0], expected[start:end]) < 1e-5
 
 
-def test_it_runs_alone_with_no_home_and_no_compiler(exported, tiny_folder, device, tmp_path):
-    copy = shutil.copy(exported(tiny_folder, device=device, dtype="fp32"), tmp_path / "another name.bin")
+@pytest.mark.parametrize("suffix", [".so", ".pt2"])
+def test_it_runs_alone_with_no_home_and_no_compiler(exported, tiny_folder, device, suffix, tmp_path):
+    copy = shutil.copy(exported(tiny_folder, suffix, device=device, dtype="fp32"), tmp_path / "another name")
     (bare := tmp_path / "bare").mkdir()
     environment = dict.fromkeys(("HOME", "PATH", "TMPDIR", "TORCHCHAT_CACHE"), str(bare))
-    assert generated_ids(copy, **environment, CXX="/nonexistent", HF_HUB_OFFLINE="1") == eager_ids(
+    flag = open_artifact(Path(copy)).route.flag
+    assert generated_ids(copy, flag, **environment, CXX="/nonexistent", HF_HUB_OFFLINE="1") == eager_ids(
         tiny_folder
     )
-    assert not [path for path in bare.rglob("*") if path.is_file() and ".nv" not in path.parts]
+    assert not [path for path in bare.rglob("*") if ".nv" not in path.parts]
 
 
 def test_other_weights_reuse_the_compiled_code_and_replace_the_file(tiny_artifact, tmp_path, monkeypatch):
@@ -95,8 +99,10 @@ def test_other_weights_reuse_the_compiled_code_and_replace_the_file(tiny_artifac
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_two_loads_of_one_file_have_their_own_caches(tiny_artifact, tiny_folder):
-    first, second = (load(tiny_artifact).engine.backend for _ in range(2))
+@pytest.mark.parametrize("suffix", [".so", ".pt2"])
+def test_two_loads_of_one_file_have_their_own_caches(exported, tiny_folder, suffix):
+    path = exported(tiny_folder, suffix, device="cpu", dtype="fp32")
+    first, second = (load(path).engine.backend for _ in range(2))
     first.read(TOKENS[:63], 0)
     second.read(some_tokens(63), 0)
     assert relative_error(first.read(TOKENS[63:], 63)[0], transformers_logits(tiny_folder, TOKENS)[-1]) < 1e-5
@@ -143,28 +149,29 @@ def test_an_export_for_an_older_cpu_runs_here_and_not_the_reverse(tiny_folder, t
     ],
 )
 def test_another_target_is_refused_with_both_sides_and_the_command(tiny_artifact, built, asked, words):
-    manifest = open_artifact(tiny_artifact).manifest
+    artifact = open_artifact(tiny_artifact)
+    manifest = replace(artifact.manifest, target=replace(artifact.manifest.target, **built))
     with pytest.raises(TorchchatError) as refusal:
-        device_for(replace(manifest, target=replace(manifest.target, **built)), tiny_artifact, asked)
+        device_for(replace(artifact, manifest=manifest), asked)
     assert all(
         word in str(refusal.value) for word in [*words, "torchchat export tiny", "--max-seq-length 64"]
     )
 
 
 def test_the_command_to_export_again_asks_for_the_files_that_made_the_model(tiny_artifact):
-    manifest = open_artifact(tiny_artifact).manifest
-    model = replace(manifest.model, file_flags=("--gguf-path", "--adapter-path"))
+    artifact = open_artifact(tiny_artifact)
+    model = replace(artifact.manifest.model, file_flags=("--gguf-path", "--adapter-path"))
     with pytest.raises(
         TorchchatError, match="torchchat export --gguf-path PATH --adapter-path PATH --device cuda"
     ):
-        device_for(replace(manifest, model=model), tiny_artifact, "cuda")
+        device_for(replace(artifact, manifest=replace(artifact.manifest, model=model)), "cuda")
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
         (lambda whole: b"", "is empty"),
-        (lambda whole: b"version https://git-lfs.github.com/spec/v1\n", "not a compiled library"),
+        (lambda whole: b"version https://git-lfs.github.com/spec/v1\n", "not a .so file"),
         (lambda whole: whole[:20], "truncated"),
         (lambda whole: whole[:5000], "truncated"),
         (lambda whole: whole[:-1], "truncated"),

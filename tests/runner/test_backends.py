@@ -21,6 +21,7 @@ def expected(tiny_folder):
 ARTIFACTS = {
     "static": {},
     "dynamic": {"dynamic_shapes": True},
+    "pt2": {"suffix": ".pt2"},
 }
 
 

@@ -1,4 +1,4 @@
-"""Runs an exported .so."""
+"""Runs an exported .so or .pt2."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -27,9 +27,9 @@ class DsoBackend(Backend):
     @torch.inference_mode()
     def __init__(self, artifact: Artifact, device: str | None = None) -> None:
         manifest = artifact.manifest
-        super().__init__(manifest.model, device_for(manifest, artifact.path, device))
+        super().__init__(manifest.model, device_for(artifact, device))
         require_model_memory(self.device, manifest.model.weight_bytes, manifest.model.cache_bytes)
-        self.stock = StockProgram(artifact.file, self.device)
+        self.stock = StockProgram(artifact, self.device)
         if self.device.type == "cpu":
             keep_freed_memory()
             use_huge_pages(self.stock.tensors.values())

@@ -1,38 +1,39 @@
 """Loads AOTInductor's libraries. Every private torch API that loading needs is used here."""
 
+import ctypes
 import inspect
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import BinaryIO
 
 import torch
 import torch._export
 from torch import Tensor
 
+from torchchat.models.artifact.container import Artifact
+from torchchat.models.artifact.package import library_in_place
+from torchchat.models.artifact.routes import DSO
 from torchchat.models.machine.devices import current_device
 
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 # dlopen knows a library by its name, so a descriptor whose number has been a name is never closed.
-_descriptors: dict[tuple[int, int], int] = {}
+_names: dict[tuple[int, int], str] = {}
 
 
 class StockProgram:
     """The artifact as `torch._export.aot_load` loads it. It owns the weights and the cache."""
 
-    def __init__(self, file: BinaryIO, device: torch.device) -> None:
-        status = os.fstat(file.fileno())
-        if (identity := (status.st_dev, status.st_ino)) not in _descriptors:
-            _descriptors[identity] = os.dup(file.fileno())
+    def __init__(self, artifact: Artifact, device: torch.device) -> None:
+        status = os.fstat(artifact.file.fileno())
+        if (identity := (status.st_dev, status.st_ino)) not in _names:
+            _names[identity] = _name_for(artifact)
         banner = logging.getLogger("torch._export")
         disabled, banner.disabled = banner.disabled, True
         try:
             with current_device(device):
-                self.plain_callable = torch._export.aot_load(
-                    f"/proc/self/fd/{_descriptors[identity]}", str(device)
-                )
+                self.plain_callable = torch._export.aot_load(_names[identity], str(device))
         finally:
             banner.disabled = disabled
         # The runner inside skips parsing the call's signature each time.
@@ -48,6 +49,16 @@ class StockProgram:
         self._runner.update_constant_buffer(renamed, False, False, user_managed=True)
 
 
+def _name_for(artifact: Artifact) -> str:
+    """A path for dlopen. A library opens its own path again, to map its weights."""
+    if artifact.route == DSO:
+        return _path(os.dup(artifact.file.fileno()))
+    # A package's code is loaded from memory, and the package then takes over its path: nothing is unpacked.
+    descriptor = _in_memory(library_in_place(artifact.path, artifact.file, artifact.size))
+    ctypes.CDLL(_path(descriptor))
+    return _path(os.dup2(artifact.file.fileno(), descriptor, inheritable=False))
+
+
 def load_program(library: bytes, device: torch.device) -> Run:
     """A program of the payload, loaded from memory so that no file is written."""
     aoti = torch._C._aoti
@@ -61,7 +72,15 @@ def load_program(library: bytes, device: torch.device) -> Run:
 
 @cache
 def _memory_file(content: bytes) -> str:
+    return _path(_in_memory(content))
+
+
+def _in_memory(content: bytes) -> int:
     descriptor = os.memfd_create("torchchat-program")
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(content)
+    return descriptor
+
+
+def _path(descriptor: int) -> str:
     return f"/proc/self/fd/{descriptor}"
