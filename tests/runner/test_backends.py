@@ -21,6 +21,8 @@ def expected(tiny_folder):
 ARTIFACTS = {
     "static": {},
     "dynamic": {"dynamic_shapes": True},
+    "pte-static": {"suffix": ".pte"},
+    "pte-dynamic": {"suffix": ".pte", "dynamic_shapes": True},
     "pt2": {"suffix": ".pt2"},
 }
 

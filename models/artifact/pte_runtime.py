@@ -1,0 +1,54 @@
+"""Finds ExecuTorch's runtime, which both exporting and running a .pte need."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+
+from torchchat.models.artifact.routes import PTE
+from torchchat.models.errors import TorchchatError
+
+_RELEASE = "1.4.1"  # as in pyproject.toml: private APIs are used
+_OLDEST_TORCH = "2.13.0a0"  # that this release admits
+
+
+def require_executorch() -> None:
+    if TorchVersion(torch.__version__) < _OLDEST_TORCH:
+        raise TorchchatError(
+            f"ExecuTorch {_RELEASE} needs torch 2.13 or later, and this is torch {torch.__version__}. "
+            "Install both: pip install 'torch>=2.13' 'torchchat[executorch]'."
+        )
+    PTE.require("executorch")
+    if (installed := metadata.version("executorch")).partition("+")[0] != _RELEASE:
+        raise TorchchatError(
+            f"A .pte needs executorch {_RELEASE}, not {installed}. Run: pip install executorch=={_RELEASE}"
+        )
+
+
+@cache
+def bindings() -> Any:
+    """The native module, with the attention kernels. Its public wrapper imports the compiler, for seconds."""
+    module = import_module("executorch.extension.pybindings._portable_lib")
+    extensions = Path(str(module.__file__)).parents[1]
+    torch.ops.load_library(str(next(extensions.glob("llm/custom_ops/*custom_ops_aot_lib.*"))))
+    return module
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """ExecuTorch logs to stderr as it loads, from native code and with no setting to stop it."""
+    sys.stderr.flush()
+    with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as original:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original.fileno(), 2)
