@@ -49,6 +49,7 @@ class PteBackend(WholeModelBackend):
     def _method(self, name: str) -> Any:
         """Loaded at its first use, as each packs the weights for itself."""
         if name not in self._methods:
+            require_model_memory(self.device, self.description.weight_bytes, 0)
             try:
                 with silenced():
                     self._methods[name] = self._program.load_method(name)

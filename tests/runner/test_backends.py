@@ -34,6 +34,8 @@ def model(request, device, tiny_folder, exported):
         return load(tiny_folder, **options, compile_prefill=request.param == "compile")
     if device == "cuda" and ARTIFACTS[request.param].get("suffix") in (".onnx", ".pte"):
         pytest.skip("this route's runtime is installed for the CPU alone")
+    if request.param.startswith("pte"):
+        pytest.importorskip("executorch")  # It does not admit every torch that we do.
     return load(exported(tiny_folder, **options, **ARTIFACTS[request.param]))
 
 
