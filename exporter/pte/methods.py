@@ -1,6 +1,7 @@
 """Traces the decoder as a method that owns its cache, with a stand-in for each product."""
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class Tracer:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self.products: dict[Matrix, Fusion] = {}  # in the order of the stand-ins' indices
-        self.variants = {
+        self.variants: dict[Tensor, list[int]] = {
             each: each.tolist() for name, each in decoder.named_parameters() if name.endswith(".variant")
         }
 
@@ -57,13 +58,13 @@ class _Method(nn.Module):
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         tracer, decoder = self.tracer, self.tracer.decoder
-        start = input_pos.item()
+        start = cast(int, input_pos.item())  # int() would fix it at the example's value
         torch._check(start >= 0)
         positions = torch.arange(tokens.shape[1]) + input_pos
         attend = PassAttention(positions, start, tracer.variants)
         kernels = replace(decoder.kernels, project=tracer.project, attend=attend)
         for module in decoder, *decoder.blocks:
-            module.kernels = kernels  # type: ignore[assignment]
+            module.kernels = kernels
         cache = [LayerCache(*layer.buffers()) for layer in self.cache]
         hidden = decoder.forward(tokens, Placement(positions[None], input_pos.new_zeros(1)), cache)
         return decoder.logits(hidden[-1:] if self.last_only else hidden)[None]
