@@ -13,12 +13,12 @@ from torchchat.models.machine.resources import require_room
 
 
 @contextmanager
-def replacing(path: Path, expected_size: int) -> Iterator[BinaryIO]:
+def replacing(path: Path, expected_size: int, partial_name: str | None = None) -> Iterator[BinaryIO]:
     """A file that takes `path`'s place on success. Its name is fixed, so a killed run's is reused."""
     path = path.resolve()
     if path.exists() and not path.is_file():
         raise TorchchatError(f"{path} is a folder or a device. Give a file's name, such as model.so.")
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{partial_name or path.name}.partial")
     try:
         file = os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b")
     except OSError as error:

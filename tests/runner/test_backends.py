@@ -23,6 +23,8 @@ ARTIFACTS = {
     "dynamic": {"dynamic_shapes": True},
     "pte-static": {"suffix": ".pte"},
     "pte-dynamic": {"suffix": ".pte", "dynamic_shapes": True},
+    "onnx-standard": {"suffix": ".onnx"},
+    "onnx-ort-dynamic": {"suffix": ".onnx", "onnx_target": "ort", "dynamic_shapes": True},
     "pt2": {"suffix": ".pt2"},
 }
 
