@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from onnxscript.optimizer import optimize_ir
 
-from torchchat.exporter.onnx.matrices import DequantizedMatrix
+from torchchat.exporter.onnx.matrices import Int4Matrix
 from torchchat.exporter.onnx.operators import OPSET, ORT_DOMAIN
 from torchchat.exporter.onnx.step import Step
 
@@ -22,8 +22,7 @@ def trace(step: Step, dynamic_shapes: bool) -> ir.Model:
         value = graph.initializers.pop(name)
         value.const_value = None
         owner, _, field = name.rpartition(".")
-        matrix = step.get_submodule(owner)
-        if isinstance(matrix, DequantizedMatrix) and (field, matrix.bits) == ("words", 4):
+        if field == "words" and isinstance(step.get_submodule(owner), Int4Matrix):
             value.dtype = ir.DataType.INT4
         graph.inputs.append(value)
     optimize_ir(model)

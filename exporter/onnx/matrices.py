@@ -21,7 +21,7 @@ class GemmMatrix(FloatMatrix):
         return _gather(self.values, rows)
 
     def product(self, x: Tensor) -> Tensor:
-        return operator("Gemm", [x, self.values], x, (x.shape[0], self.rows), transB=1)
+        return _linear(x, self.values)
 
 
 class CodedMatrix(IntegerMatrix):
@@ -57,6 +57,13 @@ class CodedMatrix(IntegerMatrix):
             steps = steps - _gather(self.zeros, rows).float()[..., None]
         return (steps * _gather(self.scales, rows).float()[..., None]).flatten(1)[:, : self.columns]
 
+    def _dequantized(self, scales: Tensor, axis: int) -> Tensor:
+        """For signed codes whose columns, like the groups of `scales`, run along that axis."""
+        grouping = {"axis": axis, "block_size": self.group_size}
+        if self.used_groups == 1:
+            scales, grouping = scales.flatten(), {"axis": 1 - axis}
+        return operator("DequantizeLinear", [self.words, scales], scales, self.words.shape, **grouping)
+
     def _words(self, codes: Tensor) -> Tensor:
         return codes
 
@@ -65,33 +72,42 @@ class CodedMatrix(IntegerMatrix):
         """The product as if all zeros were 0."""
 
 
-class DequantizedMatrix(CodedMatrix):
-    """Signed codes `[columns, rows]` for DequantizeLinear and MatMul, a pair that runtimes know to fuse."""
+class Int8Matrix(CodedMatrix):
+    """Codes `[rows, columns]` for DequantizeLinear and Gemm, where ONNX Runtime leaves activations exact."""
 
     def __init__(self, twin: IntegerMatrix, dtype: torch.dtype) -> None:
         super().__init__(twin, dtype)
-        self.words = weight(self.columns, self.rows, dtype=torch.int8)  # 4 bits get their type after tracing
+        self.words = weight(self.rows, self.columns, dtype=torch.int8)
+
+    def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        return self._values(_gather(self.words, rows).float(), rows)
+
+    def _multiply(self, x: Tensor, scales: Tensor) -> Tensor:
+        return _linear(x, self._dequantized(scales, axis=1))
+
+
+class Int4Matrix(CodedMatrix):
+    """Codes `[columns, rows]` for DequantizeLinear and MatMul, a pair that runtimes know to fuse."""
+
+    def __init__(self, twin: IntegerMatrix, dtype: torch.dtype) -> None:
+        super().__init__(twin, dtype)
+        self.words = weight(self.columns, self.rows, dtype=torch.int8)  # it gets its true type after tracing
 
     def arrange(self, stacked: Tensor) -> Tensor:
         if stacked.is_floating_point():
             return stacked
         codes = stacked.T.flatten().view(torch.uint8)
-        return codes if self.bits == 8 else _in_pairs(F.pad(codes, (0, len(codes) % 2)) & 15)
+        return _in_pairs(F.pad(codes, (0, len(codes) % 2)) & 15)
 
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        if self.bits == 8:
-            return self._values(_gather(self.words, rows, 1).T.float(), rows)
-        # Gather takes no 4-bit tensor.
-        one = torch.ones(())
-        codes = operator("DequantizeLinear", [self.words, one], one, self.words.shape)
-        return self._values(_gather(codes, rows, 1).T, rows)
+        """Gather takes no 4-bit tensor. This is a tied head, whose product needs all the values anyway."""
+        values = _gather(self._dequantized(self.scales.to(self.dtype).T, axis=0), rows, 1).T
+        if self.zeros is None:
+            return values
+        return values + self._values(torch.zeros_like(values), rows)
 
     def _multiply(self, x: Tensor, scales: Tensor) -> Tensor:
-        if self.used_groups == 1:
-            scales, grouping = scales.flatten(), {"axis": 1}
-        else:
-            scales, grouping = scales.T, {"axis": 0, "block_size": self.group_size}
-        return x @ operator("DequantizeLinear", [self.words, scales], x, self.words.shape, **grouping)
+        return x @ self._dequantized(scales.T, axis=0)
 
 
 class BlockedMatrix(CodedMatrix):
@@ -140,6 +156,10 @@ class BlockedMatrix(CodedMatrix):
             accuracy_level=_INT8_ACTIVATIONS if self.rounds_activations else _FLOAT_ACTIVATIONS,
         )
         return y.reshape(2, -1, self.rows).sum(0) if self.keeps_remainder else y
+
+
+def _linear(x: Tensor, values: Tensor) -> Tensor:
+    return operator("Gemm", [x, values], x, (x.shape[0], values.shape[0]), transB=1)
 
 
 def _gather(table: Tensor, rows: Tensor | slice, axis: int = 0) -> Tensor:

@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from torchchat.exporter.onnx.attention import FusedAttention, StandardAttention
-from torchchat.exporter.onnx.matrices import BlockedMatrix, CodedMatrix, DequantizedMatrix, GemmMatrix
+from torchchat.exporter.onnx.matrices import BlockedMatrix, CodedMatrix, GemmMatrix, Int4Matrix, Int8Matrix
 from torchchat.exporter.onnx.operators import rms_norm
 from torchchat.models.attention.cache import LayerCache, Placement
 from torchchat.models.attention.rule import AttentionRule
@@ -66,7 +66,7 @@ def _matrix(twin: Decoder, device_type: str, fused: bool, name: str, rows: int, 
     blocked = BlockedMatrix(matrix, twin.dtype)
     only_looked_up = name == "embedding" and twin.head is not None
     if not (only_looked_up or (fused and blocked.multipliable)):
-        return DequantizedMatrix(matrix, twin.dtype)
+        return (Int8Matrix if blocked.bits == 8 else Int4Matrix)(matrix, twin.dtype)
     # Rounded activations add little to the error of layers in 4 bits, and much to that of 8.
     coarse = any(isinstance(each, IntegerMatrix) and each.packing.bits == 4 for each in twin.blocks.modules())
     blocked.rounds_activations = device_type == "cpu"
