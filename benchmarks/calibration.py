@@ -54,7 +54,8 @@ def main() -> None:
     device, whole = find_device(recipe.device or "fast"), open_model(args.model, random_weights=True)
     (few, more), depth = args.layers, whole.config.layers
 
-    seconds(whole, 1, recipe, device)  # Libraries start up outside the times.
+    brief = recipe.calibration and replace(recipe.calibration, samples=2, length=16)
+    seconds(whole, 1, replace(recipe, calibration=brief), device)  # Libraries start up outside the times.
     first, second = (seconds(whole, layers, recipe, device) for layers in (few, more))
     print(f"| Seconds | {few} layers | {more} layers | {depth} layers, projected |\n|---|---|---|---|")
     for step, a, b in zip((*_STEPS, "All"), (*first, sum(first)), (*second, sum(second)), strict=True):

@@ -61,6 +61,7 @@ def _small_files(target: Target) -> dict[str, str]:
         constants.ARCHIVE_VERSION_PATH: constants.ARCHIVE_VERSION_VALUE,
         ".data/version": "6\n",  # of torch's zip reader
         "byteorder": sys.byteorder,
+        f"{LIBRARY_STEM}.cpp": "",  # torch 2.11 finds the metadata by this file's name
         f"{LIBRARY_STEM}_metadata.json": json.dumps(metadata),
     }
 
