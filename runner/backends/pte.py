@@ -1,5 +1,6 @@
 """Runs a .pte in ExecuTorch's Python runtime."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -57,6 +58,10 @@ class PteBackend(WholeModelBackend):
                 raise damaged(self._artifact.path, f"cannot be loaded by ExecuTorch ({error})") from error
         return self._methods[name]
 
+    def warm_up(self, prompt_tokens: int, rows: int) -> None:
+        self.fill([0] * min(prompt_tokens, self._prefill_size), 0, 0)  # loads the method that it will take
+        super().warm_up(prompt_tokens, rows)
+
     def use_cache(self, cache: list[LayerCache]) -> None:
         super().use_cache(cache if self.slots > 1 else list(map(LayerCache, self._own[::2], self._own[1::2])))
         self._held = 0, 0  # the program's cache has that slot's tokens up to that position
@@ -108,6 +113,7 @@ def _follow_torch_threads() -> None:
     wanted, current = torch.get_num_threads(), bindings()._threadpool_get_thread_count()
     if wanted == current:
         return
+    gc.collect()  # A back end that was dropped is in a cycle with its drawer.
     if _loaded:
         raise TorchchatError(
             f"Another .pte is loaded with {current} threads, and a process has one pool of them. "
