@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from torchchat.models.artifact.manifest import FORMAT_VERSION
-from torchchat.models.artifact.payload import LARGEST_PAYLOAD, damaged, foreign, require_known_version
+from torchchat.models.artifact.payload import (
+    LARGEST_PAYLOAD,
+    damaged,
+    foreign,
+    require_known_version,
+    require_size,
+)
 from torchchat.models.artifact.routes import DSO
 from torchchat.models.machine.resources import format_bytes
 
@@ -82,9 +88,7 @@ def read_parts(path: Path, file: BinaryIO, base: int, size: int) -> Parts:
         raise foreign(path, DSO, cause)
     _, version, whole_size, payload_size, elf_crc, payload_crc = _HEADER.unpack(header)
     require_known_version(path, version)
-    if size != whole_size:
-        fault = "is truncated" if size < whole_size else "has bytes added"
-        raise damaged(path, f"{fault}: it has {size:,} bytes and was written with {whole_size:,}")
+    require_size(path, size, whole_size)
     if max(elf_size, payload_size) > LARGEST_PAYLOAD:
         raise damaged(path, "is damaged: its header gives impossible sizes")
     elf, payload = read(0, elf_size), read(elf_size + _HEADER.size, payload_size)

@@ -55,6 +55,12 @@ def require_known_version(path: Path, version: int) -> None:
         )
 
 
+def require_size(path: Path, size: int, written: int) -> None:
+    if size != written:
+        fault = "is truncated" if size < written else "has bytes added"
+        raise damaged(path, f"{fault}: it has {size:,} bytes and was written with {written:,}")
+
+
 def damaged(path: Path, cause: str) -> TorchchatError:
     return TorchchatError(f"{path} {cause}. Copy it again, or export the model again.")
 

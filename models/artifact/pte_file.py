@@ -11,7 +11,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchchat.models.artifact.manifest import FORMAT_VERSION
-from torchchat.models.artifact.payload import LARGEST_PAYLOAD, damaged, foreign, require_known_version
+from torchchat.models.artifact.payload import (
+    LARGEST_PAYLOAD,
+    damaged,
+    foreign,
+    require_known_version,
+    require_size,
+)
 from torchchat.models.artifact.routes import PTE
 
 # At byte 8: a mark, this header's size, the program's size, the segments' start and their size.
@@ -46,9 +52,7 @@ def read_payload(path: Path, file: BinaryIO, size: int) -> bytes:
         raise unknown
     _, version, payload_size, *checksums = _HEADER.unpack(header)
     require_known_version(path, version)
-    if size != (whole_size := end + _HEADER.size + payload_size):
-        fault = "is truncated" if size < whole_size else "has bytes added"
-        raise damaged(path, f"{fault}: it has {size:,} bytes and was written with {whole_size:,}")
+    require_size(path, size, end + _HEADER.size + payload_size)
     if max(program_size, payload_size) > LARGEST_PAYLOAD:
         raise damaged(path, "is damaged: its header gives impossible sizes")
     program, payload = read(0, program_size), read(end + _HEADER.size, payload_size)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.checkpoint_files import save_gguf
 from tests.references import logits_in_pieces, relative_error, some_tokens, transformers_logits
 from tests.tiny_models import save_tiny_llama, save_tiny_model
 from torchchat.models.artifact import pte_runtime, routes
@@ -179,6 +180,12 @@ def test_a_prefix_copied_over_the_running_slot_is_seen(static, tiny_folder):
 def test_what_it_cannot_serve_is_refused_before_the_model_is_sought(options, message, tmp_path):
     with pytest.raises(TorchchatError, match=message):
         export(tmp_path / "absent", output_pte_path=tmp_path / "m.pte", **options)
+
+
+def test_a_4_bit_checkpoint_needs_a_recipe(tiny_folder, tmp_path):
+    path = save_gguf(tiny_folder, tmp_path / "tiny.gguf", lambda name: "Q4_0", {"llama.vocab_size": 512})
+    with pytest.raises(TorchchatError, match=r"own 4-bit values.*--quantize mobile"):
+        export(None, gguf_path=path, output_pte_path=tmp_path / "m.pte")
 
 
 def test_a_tied_embedding_must_suit_the_head(wide_folder, tmp_path):
