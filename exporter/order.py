@@ -9,6 +9,7 @@ from typing import BinaryIO
 import torch
 
 from torchchat.exporter.output import replacing
+from torchchat.models.errors import TorchchatError
 from torchchat.models.machine.resources import available_memory, require_room
 from torchchat.models.sources.source import ModelSource
 from torchchat.quantize.plan import Plan, describe, plan_source
@@ -27,6 +28,13 @@ class Order:
     context_length: int | None = None
     max_batch_size: int | None = None
     onnx_target: str | None = None
+
+    def require_one_sequence(self, subject: str) -> None:
+        if self.max_batch_size not in (None, 1):
+            raise TorchchatError(
+                f"{subject} takes one sequence a call, so a server's sequences take turns. "
+                "Leave --max-batch-size out, or export a .so."
+            )
 
     def first_plan(self, source: ModelSource, device: torch.device) -> Plan:
         """Spending a budget takes minutes, so it waits until what can be refused has been."""

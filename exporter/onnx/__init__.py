@@ -36,11 +36,7 @@ def settle(order: Order) -> Order:
                 f"An ONNX export for {device_type} cannot hold {scheme.linear_key}. "
                 f"Use linear:int{scheme.bits}."
             )
-    if order.max_batch_size not in (None, 1):
-        raise TorchchatError(
-            "An ONNX model takes one sequence a call, so a server's sequences take turns. "
-            "Leave --max-batch-size out, or export a .so."
-        )
+    order.require_one_sequence("An ONNX model")
     return replace(order, recipe=replace(recipe, dtype=dtype, device=device_type), onnx_target=target)
 
 

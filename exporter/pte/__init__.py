@@ -31,10 +31,7 @@ def settle(order: Order) -> Order:
             f"A .pte computes in float32, not {recipe.dtype}. Use --dtype fp32, with --quantize mobile for a "
             "small file."
         )
-    if order.max_batch_size not in (None, 1):
-        raise TorchchatError(
-            "A .pte runs one sequence a call. Leave --max-batch-size out, or use --output-dso-path."
-        )
+    order.require_one_sequence("A .pte")
     if recipe.budget:
         raise TorchchatError(
             'A .pte cannot spend a "budget", as XNNPACK has no 8-bit groups. Widen layers with "rules".'

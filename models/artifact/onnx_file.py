@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from torchchat.models.artifact.payload import LARGEST_PAYLOAD, PARSING_ERRORS, damaged, foreign
+from torchchat.models.artifact.payload import LARGEST_PAYLOAD, PARSING_ERRORS, damaged, foreign, require_size
 from torchchat.models.artifact.routes import ONNX
 
 _PAYLOAD_KEY, _DATA_KEY = "torchchat.payload", "torchchat.data_file"
@@ -51,11 +51,7 @@ def read_payload(path: Path, file: BinaryIO, size: int) -> bytes:
         data_path = path.resolve().with_name(data_file.name)
         if not data_path.is_file():
             raise damaged(data_path, f"is missing, and holds the weights of {path.name}")
-        if (found := data_path.stat().st_size) != data_file.size:
-            fault = "is truncated" if found < data_file.size else "has bytes added"
-            raise damaged(
-                data_path, f"{fault}: it has {found:,} bytes and was written with {data_file.size:,}"
-            )
+        require_size(data_path, data_path.stat().st_size, data_file.size)
     return payload
 
 
