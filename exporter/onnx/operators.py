@@ -15,10 +15,9 @@ def operator(
 ) -> Tensor:
     """The output has the dtype of `like`, and its shape unless another is given."""
     version = 1 if name.startswith(ORT_DOMAIN) else OPSET
-    output = torch.onnx.ops.symbolic(
+    return torch.onnx.ops.symbolic(
         name, inputs, attributes, dtype=like.dtype, shape=shape or like.shape, version=version
     )
-    return output
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:

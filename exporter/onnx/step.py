@@ -11,6 +11,7 @@ from torchchat.models.attention.cache import LayerCache, Placement
 from torchchat.models.attention.rule import AttentionRule
 from torchchat.models.decoder import Decoder, Kernels
 from torchchat.models.matrix import Fusion, Matrix
+from torchchat.models.parameters import BLOCK_MATRICES
 from torchchat.models.rope import layer_ropes
 from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.plan import Plan
@@ -68,7 +69,8 @@ def _matrix(twin: Decoder, device_type: str, fused: bool, name: str, rows: int, 
     if not (only_looked_up or (fused and blocked.multipliable)):
         return (Int8Matrix if blocked.bits == 8 else Int4Matrix)(matrix, twin.dtype)
     # Rounded activations add little to the error of layers in 4 bits, and much to that of 8.
-    coarse = any(isinstance(each, IntegerMatrix) and each.packing.bits == 4 for each in twin.blocks.modules())
+    narrow = sum(isinstance(each, IntegerMatrix) and each.packing.bits == 4 for each in twin.blocks.modules())
+    coarse = 2 * narrow > len(BLOCK_MATRICES) * len(twin.blocks)
     blocked.rounds_activations = device_type == "cpu"
     blocked.keeps_remainder = blocked.rounds_activations and not coarse
     return blocked

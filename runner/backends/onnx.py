@@ -1,11 +1,14 @@
 """Runs a .onnx in ONNX Runtime, with each slot of the cache bound as both input and output."""
 
+import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -13,9 +16,11 @@ from torchchat.models.artifact.container import Artifact
 from torchchat.models.attention.cache import LayerCache
 from torchchat.models.errors import TorchchatError
 from torchchat.models.machine.devices import find_device, require_model_memory
+from torchchat.runner.backends.aoti.host_memory import use_huge_pages
 from torchchat.runner.backends.whole_model import WholeModelBackend
 
 _CHUNK = 256  # tokens of a prompt, each of which gives a row of logits
+_HUGE_PAGE = 2 << 20
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
 
@@ -30,7 +35,7 @@ class OnnxBackend(WholeModelBackend):
         super().__init__(description, _device(artifact, device_asked, onnxruntime.get_available_providers()))
         require_model_memory(self.device, description.weight_bytes, description.cache_bytes)
         self.program = artifact.manifest.programs[0]
-        with artifact.file:
+        with artifact.file, _huge_pages_for_new_memory() if self.device.type == "cpu" else nullcontext():
             self.session = _open_session(artifact, self.device, session_options(onnxruntime.SessionOptions()))
         self.reserve(1)
 
@@ -78,6 +83,23 @@ def _device(artifact: Artifact, asked: str | None, providers: Sequence[str]) -> 
             "Install onnxruntime-gpu in place of onnxruntime, or export it again with --device cpu."
         )
     return find_device(name)
+
+
+@contextmanager
+def _huge_pages_for_new_memory() -> Iterator[None]:
+    """The runtime does not say where it packs the weights: they are what the process gains while loading."""
+
+    def regions() -> set[str]:
+        mapped = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else ()
+        return {each.addr for each in mapped if each.anonymous > max(0.9 * each.size, _HUGE_PAGE)}
+
+    before = regions()
+    yield
+    for region in regions() - before:
+        start, end = (int(address, 16) for address in region.split("-"))
+        use_huge_pages(
+            [torch.frombuffer((ctypes.c_char * (end - start)).from_address(start), dtype=torch.uint8)]
+        )
 
 
 def session_options(options: Any) -> Any:

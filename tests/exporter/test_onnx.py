@@ -14,7 +14,7 @@ import torch
 
 from tests.references import relative_error, some_tokens, transformers_logits
 from tests.tiny_models import save_tiny_llama, save_tiny_model
-from torchchat.exporter.onnx import graph, writing
+from torchchat.exporter.onnx import writing
 from torchchat.models.artifact import routes
 from torchchat.models.artifact.container import open_artifact
 from torchchat.models.errors import TorchchatError
@@ -148,8 +148,6 @@ def test_an_export_for_cuda_needs_no_gpu(exported, one_layer):
 
 def test_a_large_model_is_a_pair_of_files_that_is_replaced_whole(one_layer, tmp_path, monkeypatch):
     folder, tokens, path = one_layer[False], some_tokens(64, 511), tmp_path / "large.onnx"
-    traced, trace = [], graph.trace
-    monkeypatch.setattr(graph, "trace", lambda *given: (traced or traced.append(trace(*given)) or traced)[0])
     monkeypatch.setattr(writing, "LARGEST_FILE", 1000)
     export(folder, output_onnx_path=path)
     first = set(tmp_path.iterdir())
