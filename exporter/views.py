@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 
 from torchchat.models.artifact.manifest import Program
 from torchchat.models.attention.cache import LayerCache, Placement
+from torchchat.models.attention.cpu import attend_in_slot
+from torchchat.models.attention.rule import AttentionRule
 from torchchat.models.batch_sizes import LARGEST_BATCH_SIZE
 from torchchat.models.decoder import Decoder
 from torchchat.quantize.plan import Plan
@@ -51,7 +54,10 @@ def traceable(decoder: Decoder, plan: Plan, program: Program) -> Traceable:
             # CPU code checks a slot against this count, and so admits any pool. CUDA code takes no count.
             slots = LARGEST_BATCH_SIZE["cpu"] if on_cpu and program.sequences > 1 else 1
             shape = (program.sequences, program.tokens)
-            return _block(decoder, layer, shape, slots, cut_padding=on_cpu and program.tokens > 1)
+            view = _block(decoder, layer, shape, slots, cut_padding=on_cpu and program.tokens > 1)
+            if on_cpu and program.sequences > 1:
+                _share_attention(decoder.blocks[layer], view.subroutines)
+            return view
         make = {"embed": _embed, "head": _head, "sample": _sample}[program.kind]
         view = make(decoder, program.tokens or _EXAMPLE_TOKENS)
     if program.tokens:
@@ -195,6 +201,32 @@ def _block(decoder: Decoder, layer: int, shape: tuple[int, int], slots: int, cut
         "cache.{layer}.values": cache.values,
     }
     return _borrowing(decoder, ("rotations", f"blocks.{layer}."), run, inputs, "hidden")
+
+
+def _share_attention(block: Any, subroutines: dict[str, nn.Module]) -> None:
+    """The rows of a step call one subroutine, so that compile time does not grow with their number."""
+
+    def attend_row(
+        queries: Tensor, positions: Tensor, slot: Tensor, rule: AttentionRule, cache: LayerCache
+    ) -> Tensor:
+        def run(
+            queries: Tensor,
+            positions: Tensor,
+            slot: Tensor,
+            keys: Tensor,
+            values: Tensor,
+            variant: Tensor | None = None,
+        ) -> Tensor:
+            return attend_in_slot(
+                queries, positions, slot, rule._replace(variant=variant), LayerCache(keys, values)
+            )
+
+        subroutines["attend_row"] = _Function(run)
+        inputs = [queries, positions, slot, *cache, *([] if rule.variant is None else [rule.variant])]
+        attended: Tensor = call_subroutine("attend_row", inputs, queries[0].numel())
+        return attended
+
+    block.kernels = replace(block.kernels, attend=partial(block.kernels.attend, attend_row=attend_row))
 
 
 def _sample(decoder: Decoder, tokens: int) -> Traceable:

@@ -28,7 +28,12 @@ _OPTIONS: dict[str, Any] = {
     "compile_threads": 1,  # the workers are the parallelism
 }
 _CUDA_OPTIONS = {"aot_inductor.embed_kernel_binary": True, "triton.autotune_pointwise": False}
-_X86_MARCH = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}
+_X86_FLAGS = {
+    "default": ["march=x86-64"],
+    "avx2": ["march=x86-64-v3"],
+    "avx512": ["march=x86-64-v4"],
+    "avx512_vnni": ["march=x86-64-v4", "mavx512vnni"],  # the int16 multiply and its add become one
+}
 _CPU_CONSTANT_ALIGNMENT = 64
 
 
@@ -50,15 +55,17 @@ def prepare(target: Target) -> None:
 
 def _pin_instruction_set(name: str) -> None:
     """Build for the level that the manifest names, not for this very host, and skip the slow probes."""
-    vector_sets = {"avx512": [cpu_vec_isa.VecAVX512()], "avx2": [cpu_vec_isa.VecAVX2()]}.get(name, [])
+    vector_sets = {"avx512": [cpu_vec_isa.VecAVX512()], "avx2": [cpu_vec_isa.VecAVX2()]}.get(
+        name.partition("_")[0], []
+    )
     config.cpp.vec_isa_ok = True
     replace(cpu_vec_isa, "valid_vec_isa_list", lambda _: vector_sets)
-    march = f"march={_X86_MARCH.get(name, 'x86-64')}"
-    replace(
-        cpp_builder.BuildOptionsBase,
-        "get_cflags",
-        lambda original, options: [march if flag == "march=native" else flag for flag in original(options)],
-    )
+
+    def flags(original: Any, options: Any) -> list[str]:
+        pinned = {"march=native": _X86_FLAGS[name]}
+        return [new for flag in original(options) for new in pinned.get(flag, [flag])]
+
+    replace(cpp_builder.BuildOptionsBase, "get_cflags", flags)
 
 
 def compile_program(program: Traceable, device: torch.device, folder: Path) -> Compiled:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch._inductor
@@ -32,7 +33,7 @@ _SMALLEST_PARALLEL_LOOP = 4096  # iterations
 
 @contextmanager
 def cpu_loop_tuning() -> Iterator[None]:
-    """It changes the kernels' speed, not their results."""
+    """It changes the kernels' speed, and their results only by rounding."""
 
     def flags(original: Any, options: Any) -> list[str]:
         # Inductor leaves loops over int16 scalar, for the compiler to vectorize.
@@ -44,6 +45,10 @@ def cpu_loop_tuning() -> Iterator[None]:
         # Given a count, even a whole vector of integers is copied through the stack.
         line, count = original(kernel, name, index, dtype, *mask), kernel.tiling_factor
         return line.replace(f", static_cast<int64_t>({count}))", ")") if dtype == torch.int32 else line
+
+    def exp(x: Any) -> str:
+        # Inlined, where a call spills every register. It is good to 20 ULP, but would lose a NaN.
+        return f"({x}.exp_u20() | {x}.isnan())"
 
     def parallel_depth(original: Any, kernel: Any, most: Any, threads: int) -> Any:
         # Sharing out a sum, or a short loop, costs more than it saves.
@@ -68,6 +73,7 @@ def cpu_loop_tuning() -> Iterator[None]:
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # both are widened to float32
         stack.enter_context(config.patch(_CPU_LOOP_OPTIONS))
+        stack.enter_context(patch.object(cpp.CppVecOverrides, "exp", staticmethod(exp)))
         for owner, name, replacement in (
             (cpp_builder.BuildOptionsBase, "get_cflags", flags),
             (cpp.CppVecKernel, "_get_vec_load_line", load),

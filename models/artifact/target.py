@@ -1,6 +1,7 @@
 """What this machine builds for, and whether it can run what another one built."""
 
 import json
+import os
 import platform
 import shlex
 
@@ -12,7 +13,7 @@ from torchchat.models.batch_sizes import DEFAULT_BATCH_SIZE
 from torchchat.models.errors import TorchchatError
 from torchchat.models.machine.devices import find_device
 
-_X86_LEVELS = ("default", "avx2", "avx512")  # each runs the code of those before it
+_X86_LEVELS = ("default", "avx2", "avx512", "avx512_vnni")  # each runs the code of those before it
 
 
 def host_target(device: torch.device) -> Target:
@@ -20,6 +21,8 @@ def host_target(device: torch.device) -> Target:
         instruction_set = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
     else:  # follows ATEN_CPU_CAPABILITY
         instruction_set = torch.backends.cpu.get_cpu_capability().lower().replace("no avx", "default")
+        if instruction_set == "avx512" and not os.getenv("ATEN_CPU_CAPABILITY"):
+            instruction_set += "_vnni" * torch.cpu.get_capabilities()["avx512_vnni"]
     return Target(str(torch.__version__), device.type, platform.machine(), instruction_set)
 
 

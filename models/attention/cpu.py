@@ -1,6 +1,7 @@
 """Attention for Inductor's C++ back end. Its cost follows the position, which it reads at run time."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,29 +14,13 @@ from torchchat.models.attention.rule import AttentionRule, soft_cap
 from torchchat.models.compiling.materialize import materialize
 
 FEW_TOKENS = 8  # up to here, a pass waits for memory and not for arithmetic
+_HEADS_TOGETHER = 4
+
+# Rotated queries `[tokens, heads, head_dim]`, their positions and their slot, to `[tokens, heads * head_dim]`.
+AttendInSlot = Callable[[Tensor, Tensor, Tensor, AttentionRule, LayerCache], Tensor]
 
 
-def attend(qkv: Tensor, rule: AttentionRule, placement: Placement, cache: LayerCache) -> Tensor:
-    """One sequence with its padding already cut off, or the rows of a step."""
-    positions, slots = placement.positions.flatten(), placement.slots
-    if (rows := len(slots)) > 1:  # padding repeats the first row's write, and attends to one place
-        source = torch.where(positions >= 0, torch.arange(rows), 0)
-        qkv, positions, slots = qkv[source], positions[source], slots[source]
-    queries, keys, values = split_heads(qkv, cache)
-    angles = rule.angles(positions)
-    where = (slots[:, None], torch.arange(cache.keys.shape[1]), positions[:, None])
-    cache.keys.index_put_(where, _rotate(keys, angles).to(cache.keys.dtype))
-    cache.values.index_put_(where, values.to(cache.values.dtype))
-    queries = _rotate(queries, angles)
-    if rows == 1:
-        return _attend_in_slot(queries, positions, slots, rule, cache)
-    each_row = zip(
-        materialize(queries).split(1), placement.positions.clamp(min=0), slots.split(1), strict=True
-    )
-    return torch.cat([_attend_in_slot(*row, rule, cache) for row in each_row])
-
-
-def _attend_in_slot(
+def attend_in_slot(
     queries: Tensor, positions: Tensor, slot: Tensor, rule: AttentionRule, cache: LayerCache
 ) -> Tensor:
     context_length = cache.keys.shape[2]
@@ -58,6 +43,32 @@ def _attend_in_slot(
     return mix_values(queries, keys[0].float(), values[0].float(), visible, rule)
 
 
+def attend(
+    qkv: Tensor,
+    rule: AttentionRule,
+    placement: Placement,
+    cache: LayerCache,
+    attend_row: AttendInSlot = attend_in_slot,
+) -> Tensor:
+    """One sequence with its padding already cut off, or the rows of a step."""
+    positions, slots = placement.positions.flatten(), placement.slots
+    if (rows := len(slots)) > 1:  # padding repeats the first row's write, and attends to one place
+        source = torch.where(positions >= 0, torch.arange(rows), 0)
+        qkv, positions, slots = qkv[source], positions[source], slots[source]
+    queries, keys, values = split_heads(qkv, cache)
+    angles = rule.angles(positions)
+    where = (slots[:, None], torch.arange(cache.keys.shape[1]), positions[:, None])
+    cache.keys.index_put_(where, _rotate(keys, angles).to(cache.keys.dtype))
+    cache.values.index_put_(where, values.to(cache.values.dtype))
+    queries = _rotate(queries, angles)
+    if rows == 1:
+        return attend_in_slot(queries, positions, slots, rule, cache)
+    each_row = zip(
+        materialize(queries).split(1), placement.positions.clamp(min=0), slots.split(1), strict=True
+    )
+    return torch.cat([attend_row(*row, rule, cache) for row in each_row])
+
+
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     first, second = heads.chunk(2, dim=-1)
@@ -69,15 +80,22 @@ def _streamed(
 ) -> Tensor:
     """Reads the cache where it lies, widening it in registers."""
     count, heads, head_dim = queries.shape
-    # With query heads outermost in every step, Inductor fuses the steps into one loop over them.
-    own = torch.arange(heads) // (heads // keys.shape[1])
+    group = heads // keys.shape[1]
+    # A token's query heads that share a key go together, in sums that Inductor fuses, and read it once.
+    single = statically_known_true(count == 1)
+    together = max(size for size in range(1, _HEADS_TOGETHER + 1) if group % size == 0) if single else 1
+    # With these teams outermost in every step, the steps become one loop over them.
+    own = torch.arange(heads // together) // (group // together)
     keys, values = keys[0, own, None], values[0, own, None]
-    queries = materialize(queries).transpose(0, 1)[:, :, None]
-    scores = soft_cap((queries * keys).sum(-1), softcap)  # [heads, count, length]
-    if not statically_known_true(count == 1):
-        scores = scores.where(visible, -math.inf)
-    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    members = materialize(queries).transpose(0, 1)[:, :, None].unflatten(0, (-1, together)).unbind(1)
+    scores = [soft_cap((member * keys).sum(-1), softcap) for member in members]  # [teams, count, length]
+    if not single:
+        scores = [each.where(visible, -math.inf) for each in scores]
+    weights = [(each - each.amax(-1, keepdim=True)).exp() for each in scores]
     # Fused into one loop, the parts' sums take in a whole value at each step.
-    parts = [(weights[..., None] * part).sum(-2) for part in values.chunk(math.gcd(head_dim, 4), dim=-1)]
-    attended = torch.cat(parts, dim=-1) / weights.sum(-1, keepdim=True)
-    return attended.transpose(0, 1).flatten(1)
+    parts = values.chunk(math.gcd(head_dim, 4), dim=-1)
+    attended = [
+        torch.cat([(each[..., None] * part).sum(-2) for part in parts], dim=-1) / each.sum(-1, keepdim=True)
+        for each in weights
+    ]
+    return torch.stack(attended, dim=1).flatten(0, 1).transpose(0, 1).flatten(1)
