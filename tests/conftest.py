@@ -22,8 +22,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     """Tests neither read the developer's settings nor fill their compile cache."""
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder  # by the workers of one run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHCHAT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TORCHCHAT_CACHE", str(shared / "cache"))
         for name in "TORCHCHAT_DEVICE", "TORCHCHAT_PRECISION", "TORCHCHAT_MODELDIR":
             patch.delenv(name, raising=False)
         yield
@@ -47,7 +49,13 @@ def exported(tmp_path_factory):
     def once(model, suffix, options):
         (route,) = (route for route in ROUTES if route.suffix == suffix)
         path = tmp_path_factory.mktemp("artifact") / f"tiny{suffix}"
-        export(model, **{f"output_{route.keyword}": path}, **dict(options))
+        threads = torch.get_num_threads()
+        # Each further compile worker would import torch again, on a core that another test has.
+        share = max(1, threads // int(os.getenv("PYTEST_XDIST_WORKER_COUNT", "1")))
+        try:
+            export(model, **{f"output_{route.keyword}": path}, **dict(options), threads=share)
+        finally:
+            torch.set_num_threads(threads)
         return path
 
     return lambda model, suffix=".so", **options: once(

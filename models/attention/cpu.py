@@ -16,7 +16,7 @@ from torchchat.models.compiling.materialize import materialize
 FEW_TOKENS = 8  # up to here, a pass waits for memory and not for arithmetic
 _HEADS_TOGETHER = 4
 
-# Rotated queries `[tokens, heads, head_dim]`, their positions and their slot, to `[tokens, heads * head_dim]`.
+# Rotated queries `[tokens, heads, head_dim]`, their positions and slot, to `[tokens, heads * head_dim]`.
 AttendInSlot = Callable[[Tensor, Tensor, Tensor, AttentionRule, LayerCache], Tensor]
 
 

@@ -85,6 +85,7 @@ class Worker:
                 self._step()
             except Exception as error:  # Nothing tells which of the step's sequences is at fault.
                 self._fail({mailbox for mailbox, _ in self._jobs.values()}, error)
+                self._engine.backend.synchronize()  # raises if the GPU is lost, so that the server ends
 
     def _submit(self, mailbox: Mailbox) -> None:
         try:

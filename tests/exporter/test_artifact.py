@@ -16,8 +16,8 @@ import numpy
 import pytest
 import torch
 
-from tests.references import relative_error, some_tokens, transformers_logits
-from tests.tiny_models import save_tiny_llama
+from tests.references import logits_in_pieces, relative_error, some_tokens, transformers_logits
+from tests.tiny_models import save_tiny_llama, save_tiny_model
 from torchchat.exporter import pool
 from torchchat.models.artifact.container import open_artifact
 from torchchat.models.artifact.target import device_for
@@ -44,7 +44,7 @@ def command(*words):
     return [sys.executable, str(LAUNCHER), *map(str, words)]
 
 
-def generated_ids(artifact, flag="--dso-path", **environment):
+def generated_ids(artifact, flag, **environment):
     flags = [flag, artifact, "--seed", 1, "--max-new-tokens", 20, "--ignore-eos", "--json"]
     done = subprocess.run(
         command("generate", *flags), env=os.environ | environment, capture_output=True, text=True
@@ -115,23 +115,18 @@ def test_the_empty_cache_is_a_hole(tiny_artifact):
     )
 
 
-def test_an_export_for_an_older_cpu_runs_here_and_not_the_reverse(tiny_folder, tiny_artifact, tmp_path):
+def test_an_export_for_an_older_cpu_runs_here_and_not_the_reverse(tiny_artifact, tmp_path):
     host = open_artifact(tiny_artifact).manifest.target.instruction_set
     if (older := {"avx512_vnni": "avx2", "avx512": "avx2", "avx2": "default"}.get(host)) is None:
         pytest.skip("needs AVX2")
     environment = os.environ | {"ATEN_CPU_CAPABILITY": older}
-    flags = [
-        "--device",
-        "cpu",
-        "--dtype",
-        "fp32",
-        "--max-batch-size",
-        1,
-        "--output-dso",
-        tmp_path / "older.so",
-    ]
-    subprocess.run(command("export", tiny_folder, *flags), env=environment, check=True)
-    assert generated_ids(tmp_path / "older.so") == eager_ids(tiny_folder)
+    granite = save_tiny_model("granite", tmp_path / "granite")  # the same export tests that family's scales
+    flags = ["--device", "cpu", "--dtype", "fp32", "--max-batch-size", 1, "--threads", 1]
+    words = command("export", granite, *flags, "--output-dso", tmp_path / "older.so")
+    subprocess.run(words, env=environment, check=True)
+    ends = [3, 4, 30, 31, 64]
+    actual = logits_in_pieces(load(tmp_path / "older.so").engine.backend, TOKENS, ends)
+    assert relative_error(actual, transformers_logits(granite, TOKENS)[torch.tensor(ends) - 1]) < 1e-5
     refused = subprocess.run(
         command("generate", "--dso-path", tiny_artifact), env=environment, capture_output=True, text=True
     )

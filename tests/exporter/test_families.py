@@ -18,6 +18,8 @@ def errors(folder, model):
 
 @pytest.mark.parametrize(("family", "batch"), [("gemma2", 2), ("gemma3_text", 1), ("granite", 1)])
 def test_an_artifact_gives_transformers_logits_past_the_window(family, batch, device, exported, tmp_path):
+    if (family, device) == ("granite", "cpu"):
+        pytest.skip("test_artifact.py exports it, for an older CPU")
     folder, dynamic = save_tiny_model(family, tmp_path / family), family == "gemma2"
     model = load(exported(folder, device=device, dtype="fp32", max_batch_size=batch, dynamic_shapes=dynamic))
     assert errors(folder, model) < 1e-5

@@ -23,13 +23,16 @@ def greedy():
     return [(prompt, output[len(prompt) :].tolist()) for prompt, output in zip(prompts, outputs, strict=True)]
 
 
-@pytest.mark.parametrize("mode", ["eager", "compile", "static", "dynamic"])
+@pytest.mark.parametrize("mode", ["eager", "compile", "static", "dynamic", ".pt2"])
 def test_greedy_tokens_are_transformers(mode, greedy, exported):
     options = {"device": "cpu", "dtype": "fp32", "max_seq_length": 1024}
     if mode in ("eager", "compile"):
         model = load("smollm2", **options, compile=mode == "compile")
     else:
-        model = load(exported("smollm2", **options, dynamic_shapes=mode == "dynamic", max_batch_size=2))
+        suffix = mode if mode == ".pt2" else ".so"
+        model = load(
+            exported("smollm2", suffix, **options, dynamic_shapes=mode == "dynamic", max_batch_size=2)
+        )
     for prompt, expected in greedy:
         assert (
             model.generate(prompt, max_new_tokens=STEPS, temperature=0, ignore_eos=True).token_ids == expected
