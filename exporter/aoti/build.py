@@ -62,7 +62,7 @@ def _pin_instruction_set(name: str) -> None:
     replace(cpu_vec_isa, "valid_vec_isa_list", lambda _: vector_sets)
 
     def flags(original: Any, options: Any) -> list[str]:
-        pinned = {"march=native": _X86_FLAGS[name]}
+        pinned = {"march=native": _X86_FLAGS.get(name, _X86_FLAGS["default"])}  # a GPU has none
         return [new for flag in original(options) for new in pinned.get(flag, [flag])]
 
     replace(cpp_builder.BuildOptionsBase, "get_cflags", flags)
