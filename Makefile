@@ -33,16 +33,16 @@ $(BIN)/python:
 
 # torch goes first, or the package's open range would take the newest release.
 $(VENV)/.run: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install $(TORCH)
-	$(BIN)/python -m pip install $(TORCH) --editable .
+	$(BIN)/python -m pip install --no-compile $(TORCH)
+	$(BIN)/python -m pip install --no-compile $(TORCH) --editable .
 	touch $@
 
 # A CUDA build of torch brings its own Triton, which the test extra's would conflict with.
 $(VENV)/.test: $(VENV)/.run
 	extra=$$($(BIN)/python -c 'import torch; print("dev" if torch.version.cuda else "test")') && \
-	$(BIN)/python -m pip install $(TORCH) --editable ".[$$extra]"
+	$(BIN)/python -m pip install --no-compile $(TORCH) --editable ".[$$extra]"
 	touch $@
 
 $(VENV)/.makers: Makefile | $(BIN)/python
-	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/makers $(MAKERS)
+	$(BIN)/python -m pip install --no-compile --no-deps --upgrade --target $(VENV)/makers $(MAKERS)
 	touch $@

@@ -1,5 +1,6 @@
 """A compile worker: a process that takes programs from a shared list until none is left."""
 
+import gc
 import os
 import pickle
 import signal
@@ -33,6 +34,7 @@ def main() -> None:
     from torchchat.exporter.aoti import build
     from torchchat.exporter.views import traceable
 
+    gc.freeze()  # or each full collection walks all of torch's objects
     jobs: Jobs = pickle.loads(Path(sys.argv[1]).read_bytes())
     if jobs.device.type == "cuda":
         torch.cuda.set_device(jobs.device)

@@ -1,8 +1,13 @@
 """A step that has been started for some jobs, and how its draws get back to them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchchat.models.errors import TorchchatError
@@ -36,11 +41,13 @@ class Flight:
         for job, draft, rows in self._spans():
             if job.request.logprobs is not None:
                 self._logprobs[job] = logits[rows].log_softmax(-1)
+            if job.offsets_logits:
+                logits[rows] += _upload(job.offsets(draft), logits.device)
             try:
-                if job.offsets_logits:
-                    offsets = torch.from_numpy(job.offsets(draft))
-                    pinned = offsets.pin_memory() if logits.is_cuda else offsets  # or the copy would wait
-                    logits[rows] += pinned.to(logits.device, non_blocking=True)
+                if job.constraint:  # Such a job has no draft. Its mask travels as bits: a step waits for it.
+                    mask = _upload(job.constraint.allowed().view(np.uint8), logits.device)
+                    offsets = F.embedding(mask.int(), _offsets_of_byte(logits.device))
+                    logits[rows].add_(offsets.view(-1)[: logits.shape[1]])
             except TorchchatError as error:  # its constraint's
                 self._failures[job] = error
         self._step.draw()
@@ -77,3 +84,16 @@ class Flight:
         best = row.topk(min(job.request.logprobs, len(row)))
         top = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         return Logprob(token, float(row[token]), tuple(top))
+
+
+def _upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(values)
+    pinned = tensor.pin_memory() if device.type == "cuda" else tensor  # or the copy would wait
+    return pinned.to(device, non_blocking=True)
+
+
+@cache
+def _offsets_of_byte(device: torch.device) -> Tensor:
+    """`[256, 8]`: minus infinity for each bit that is not set, the lowest first."""
+    bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    return torch.where(bits == 1, 0.0, -torch.inf).to(device)

@@ -33,9 +33,9 @@ class Job:
         self._vocab_size = description.config.vocab_size
         self._seed = secrets.randbits(53) if request.seed is None else request.seed
         self._key = noise_key(self._seed, request.sample)
-        self._constraint = request.constraint and request.constraint()
+        self.constraint = request.constraint and request.constraint()
         endless = request.ignore_eos or description.random_weights
-        self._stop_ids = () if endless and not self._constraint else stop_ids
+        self._stop_ids = () if endless and not self.constraint else stop_ids
         continued = () if request.reply else request.prompt
         self._stream = TextStream(tokenizer, continued, request.stop, request.shown_specials)
         self._pieces: list[str] = []
@@ -46,9 +46,9 @@ class Job:
             self._seen = np.zeros(self._vocab_size, dtype=np.bool_)
             self._seen[self.tokens] = True
         self.offsets_logits = bool(
-            self._constraint or sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty
+            sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty
         )
-        self.needs_logits = self.offsets_logits or request.logprobs is not None
+        self.needs_logits = bool(self.offsets_logits or self.constraint) or request.logprobs is not None
         self._draws = 0
         self._started = self._first = self._last = time.perf_counter()
 
@@ -64,15 +64,9 @@ class Job:
         return rows
 
     def offsets(self, draft: Sequence[int]) -> NDArray[np.float32]:
-        """What to add to the logits of `rows(draft)`. A job with a constraint has no draft."""
+        """What to add to the logits of `rows(draft)`."""
         sampling = self.request.sampling
         offsets = np.zeros((1 + len(draft), self._vocab_size), dtype=np.float32)
-        if self._constraint:
-            allowed = np.unpackbits(self._constraint.allowed().view(np.uint8), bitorder="little")
-            # 0 stays 0.0, and 1 becomes the bits of minus infinity.
-            np.multiply(
-                allowed[: self._vocab_size] ^ 1, np.uint32(0xFF800000), out=offsets[0].view(np.uint32)
-            )
         if sampling.logit_bias:
             offsets[:, list(sampling.logit_bias)] += list(sampling.logit_bias.values())
         if sampling.presence_penalty or sampling.frequency_penalty:
@@ -94,10 +88,10 @@ class Job:
         self._counts[token] += 1
         if self._seen is not None:
             self._seen[token] = True
-        if self._constraint:
-            self._constraint.accept(token)
+        if self.constraint:
+            self.constraint.accept(token)
         events = self._emit(self._stream.push(token), logprob)
-        if self._stream.stopped or (self._constraint and self._constraint.finished):
+        if self._stream.stopped or (self.constraint and self.constraint.finished):
             return events + self._finish("stop")
         return events + self._finish("length") if len(self.tokens) > self.feed_limit else events
 

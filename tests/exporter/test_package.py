@@ -17,10 +17,12 @@ def package(exported, tiny_folder):
     return exported(tiny_folder, suffix=".pt2", device="cpu", dtype="fp32")
 
 
-def test_it_is_a_sound_zip_around_the_so(package, tiny_artifact):
+def test_it_is_a_sound_zip_around_the_so(package, tmp_path):
     with zipfile.ZipFile(package) as archive:
         assert archive.testzip() is None
-        assert archive.read(LIBRARY) == tiny_artifact.read_bytes()
+        unpacked = archive.extract(LIBRARY, tmp_path)
+    first, second = (load(path).generate("Once", seed=1) for path in (package, unpacked))
+    assert first.token_ids == second.token_ids
 
 
 def test_a_library_past_the_limits_of_a_plain_zip(tiny_folder, tiny_artifact, tmp_path, monkeypatch):

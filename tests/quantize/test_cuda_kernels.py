@@ -148,7 +148,7 @@ def test_gelu_and_a_scale(tokens):
 
 
 def test_every_kernel_compiles_and_only_hopper_chains(tmp_path):
-    shared_bytes = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+    shared_bytes = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 take sm_80's code, with this much room
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
 
     def compile_for(generation):

@@ -91,6 +91,8 @@ def test_a_step_mixes_sequences_and_drafts(model, expected, tiny_folder):
         [(1, 33)],
         [(0, 12)],
     ]
+    if model.mode.startswith("compile"):  # each further size of step would take a minute to compile
+        steps[:1] = steps[0][:3], steps[0][3:]
     for places in steps:
         rows = [Row((TOKENS if slot == 2 else other)[position], position, slot) for slot, position in places]
         wanted = torch.stack([(expected if slot == 2 else others)[position] for slot, position in places])
