@@ -3,6 +3,7 @@
     python -m benchmarks.calibration llama3 --device cuda --quantize int4-best
 
 Weights are random, so nothing is downloaded. Each step is timed at two depths, and extended along that line.
+Noise sways the line, so the last column takes all of the deeper time to grow with the layers.
 """
 
 import argparse
@@ -57,9 +58,10 @@ def main() -> None:
     brief = recipe.calibration and replace(recipe.calibration, samples=2, length=16)
     seconds(whole, 1, replace(recipe, calibration=brief), device)  # Libraries start up outside the times.
     first, second = (seconds(whole, layers, recipe, device) for layers in (few, more))
-    print(f"| Seconds | {few} layers | {more} layers | {depth} layers, projected |\n|---|---|---|---|")
+    print(f"| Seconds | {few} layers | {more} layers | {depth} layers, projected | At most |\n{'|---' * 5}|")
     for step, a, b in zip((*_STEPS, "All"), (*first, sum(first)), (*second, sum(second)), strict=True):
-        print(f"| {step} | {a:.1f} | {b:.1f} | {b + (b - a) * (depth - more) / (more - few):.1f} |")
+        projected = b + max(0, b - a) * (depth - more) / (more - few)
+        print(f"| {step} | {a:.1f} | {b:.1f} | {projected:.1f} | {b * depth / more:.1f} |")
     if device.type == "cuda":
         print(f"\nPeak GPU memory: {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB")
 

@@ -9,7 +9,10 @@ import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from huggingface_hub import snapshot_download
@@ -64,8 +67,8 @@ def gguf(args: argparse.Namespace, size: str, form: str) -> Path:
     return path
 
 
-def bench(args: argparse.Namespace, path: Path, depths: list[int]) -> tuple[dict[str, float], str]:
-    """Rates under the peers' names, and the cells that only we have."""
+def bench(args: argparse.Namespace, path: Path, depths: list[int]) -> dict[str, float]:
+    """Rates under the peers' names, and the figures that only we have."""
 
     def measure(*flags: object) -> Any:
         shared = ["--dso-path", path, "--threads", args.threads, "--repeats", args.repeats, "--json"]
@@ -82,7 +85,7 @@ def bench(args: argparse.Namespace, path: Path, depths: list[int]) -> tuple[dict
     peak = max(prompts["peak_memory_bytes"], report["peak_memory_bytes"])
     held = report["weight_bytes"] + report["cache_bytes"]
     cost = few["time_to_first_token_s"] / one["time_to_first_token_s"]
-    return rates, f"{cost:.2f} | {peak / 1e9:.2f} / {held / 1e9:.2f}"
+    return rates | {"few": cost, "peak": peak, "held": held}
 
 
 def main() -> None:
@@ -97,6 +100,7 @@ def main() -> None:
     add("--depth", type=int, default=2000, help="also decode after this many tokens; 0 for none")
     add("--new-tokens", type=int, default=32)
     add("--repeats", type=int, default=3)
+    add("--rounds", type=int, default=3)
     add("--transformers", action="store_true", help="also time transformers, in bf16 and fp32")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -104,10 +108,22 @@ def main() -> None:
     experiment = {"prompt_tokens": _PROMPT_TOKENS, "depths": depths}
     experiment |= {name: getattr(args, name) for name in ("threads", "new_tokens", "repeats")}
 
-    def row(size: str, name: str, path: Path, peer_name: str, theirs: dict[str, float]) -> None:
-        ours, own_cells = bench(args, path, depths)
-        cells = [f"{ours[key]:.1f} / {theirs[key]:.1f} = **{ours[key] / theirs[key]:.2f}**" for key in ours]
-        print(f"| {_SIZES[size]} | {name} / {peer_name} | {' | '.join(cells)} | {own_cells} |", flush=True)
+    def row(
+        size: str, name: str, path: Path, peer_name: str, time_peer: Callable[[], dict[str, float]]
+    ) -> None:
+        """The two take turns, since a shared host drifts. A ratio is the median of the rounds' ratios."""
+        rounds = [(time_peer(), bench(args, path, depths)) for _ in range(args.rounds)]
+
+        def middle(key: str) -> float:
+            return median(ours[key] for _, ours in rounds)
+
+        cells = [
+            f"{middle(key):.1f} / {median(theirs[key] for theirs, _ in rounds):.1f} = "
+            f"**{median(ours[key] / theirs[key] for theirs, ours in rounds):.2f}**"
+            for key in rounds[0][0]
+        ]
+        cells += [f"{middle('few'):.2f}", f"{middle('peak') / 1e9:.2f} / {middle('held') / 1e9:.2f}"]
+        print(f"| {_SIZES[size]} | {name} / {peer_name} | {' | '.join(cells)} |", flush=True)
 
     columns = ["Model", "Ours / peer", "Prefill", *(f"Decode at {depth}" for depth in depths)]
     columns += ["4 tokens / 1", "Peak / held, GB"]
@@ -116,17 +132,13 @@ def main() -> None:
         for name in args.formats:
             recipe, form = _FORMATS[name]
             path, model = artifact(args.folder, size, name, recipe), gguf(args, size, form)
-            row(
-                size,
-                name,
-                path,
-                form,
-                peer(args.peer_python, "llama_cpp", model=model, context=_CONTEXT, **experiment),
-            )
+            timer = partial(peer, args.peer_python, "llama_cpp", model=model, context=_CONTEXT, **experiment)
+            row(size, name, path, form, timer)
         for name, dtype in [("bf16", "bfloat16"), ("fp32", "float32")] * args.transformers:
-            path = artifact(args.folder, size, name, "{}", dtype)
-            theirs = peer(sys.executable, "transformers", model=checkpoint(size), dtype=dtype, **experiment)
-            row(size, name, path, "transformers", theirs)
+            timer = partial(
+                peer, sys.executable, "transformers", model=checkpoint(size), dtype=dtype, **experiment
+            )
+            row(size, name, artifact(args.folder, size, name, "{}", dtype), "transformers", timer)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times decode at each level of an ONNX export's optimisation, beside llama.cpp, and prints a table.
 
-    python benchmarks/onnx_levels.py --gguf Q4_0_FILE --peer-python PYTHON_WITH_LLAMA_CPP --folder WORK
+    python -m benchmarks.onnx_levels --gguf Q4_0_FILE --peer-python PYTHON_WITH_LLAMA_CPP --folder WORK
 
 The exports are kept in the folder and reused. As with the peer, there is no sampling and no text.
 """
@@ -14,11 +14,8 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from cpu import peer
-from cpu_peers import rates
-
+from benchmarks.cpu import peer
+from benchmarks.cpu_peers import rates
 from torchchat.runner import api
 from torchchat.runner.backends import onnx as backend
 

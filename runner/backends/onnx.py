@@ -16,7 +16,7 @@ from torchchat.models.artifact.container import Artifact
 from torchchat.models.attention.cache import LayerCache
 from torchchat.models.errors import TorchchatError
 from torchchat.models.machine.devices import find_device, require_model_memory
-from torchchat.runner.backends.aoti.host_memory import use_huge_pages
+from torchchat.runner.backends.host_memory import use_huge_pages
 from torchchat.runner.backends.whole_model import WholeModelBackend
 
 _CHUNK = 256  # tokens of a prompt, each of which gives a row of logits

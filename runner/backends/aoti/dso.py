@@ -12,10 +12,10 @@ from torchchat.models.attention.cache import LayerCache, Placement
 from torchchat.models.machine.devices import require_model_memory
 from torchchat.models.sampling.row import Row
 from torchchat.runner.backends.aoti.graph_drawing import GraphDrawer
-from torchchat.runner.backends.aoti.host_memory import keep_freed_memory, use_huge_pages
 from torchchat.runner.backends.aoti.native import StockProgram
 from torchchat.runner.backends.aoti.programs import Programs
 from torchchat.runner.backends.base import Backend
+from torchchat.runner.backends.host_memory import keep_freed_memory, use_huge_pages
 
 # A GPU pass costs about as much as this many more tokens would, for reading the weights.
 _PASS_COST_IN_TOKENS = 192
