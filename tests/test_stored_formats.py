@@ -9,6 +9,7 @@ import torch
 from tests.references import logits_in_pieces, relative_error, some_tokens, transformers_logits
 from torchchat.exporter import dso
 from torchchat.models.artifact import library
+from torchchat.models.artifact.container import open_artifact
 from torchchat.models.artifact.manifest import Manifest
 from torchchat.models.errors import TorchchatError
 from torchchat.runner.api import export, load
@@ -36,6 +37,13 @@ def test_the_programs_of_a_version_1_artifact_run(device, tiny_folder, tmp_path,
     assert model.generate("Once", seed=1).token_ids == eager.generate("Once", seed=1).token_ids
     with pytest.raises(TorchchatError, match="Export it again"):
         load(tmp_path / "old.so", speculate="lookup")
+
+
+def test_a_version_2_manifest_lists_what_is_exported_today(tiny_artifact):
+    """While that holds, the other tests run its programs. Once it does not, compile them as above."""
+    stored = Manifest.from_json(json.loads((STORED / "manifest-2-cpu.json").read_text()))
+    written = open_artifact(tiny_artifact).manifest
+    assert (written.model, written.text, written.programs) == (stored.model, stored.text, stored.programs)
 
 
 def test_a_version_1_bench_report_is_a_baseline_for_the_same_flags(monkeypatch):

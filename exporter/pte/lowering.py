@@ -29,9 +29,8 @@ def lower(decoder: Decoder, sizes: Mapping[str, int | None], text: TextAssets) -
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True), emit_mutable_buffer_names=True
     )
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # of its own use of torch, and of a cache that starts unset
+    # It warns of its own use of torch, and of a cache that starts unset.
+    with warnings.catch_warnings(action="ignore"):
         methods = {name: tracer.trace(size) for name, size in track(list(sizes.items()), "Tracing")}
         edge = to_edge(methods, facts, EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True))
         program = edge.to_executorch(config).executorch_program

@@ -112,9 +112,8 @@ class _Graph:
         )
 
     def rms_norm(self, x: int, gain: Tensor, eps: float) -> int:
-        averaging = self.constant(
-            torch.full((1, len(gain)), 1 / len(gain))
-        )  # The schema has no mean of a row.
+        # The schema has no mean of a row.
+        averaging = self.constant(torch.full((1, len(gain)), 1 / len(gain)))
         mean = self.linear(self.apply(xnn.XNNSquare, x), averaging, torch.tensor([eps]))
         normed = self.apply(xnn.XNNMultiply, x, self.apply(xnn.XNNReciprocalSquareRoot, mean))
         return self.apply(xnn.XNNMultiply, normed, self.constant(gain))

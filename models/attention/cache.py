@@ -17,6 +17,11 @@ class LayerCache(NamedTuple):
     values: Tensor
 
 
+def cache_names(layers: int) -> list[str]:
+    """What a file that owns its cache calls the tensors: each layer's keys, then its values."""
+    return [f"cache.{layer}.{part}" for layer in range(layers) for part in LayerCache._fields]
+
+
 def split_heads(qkv: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each `[tokens, its heads, head_dim]`."""
     _, kv_heads, _, head_dim = cache.keys.shape

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchchat.models.artifact.container import Artifact
 from torchchat.models.artifact.payload import damaged
 from torchchat.models.artifact.pte_runtime import bindings, require_executorch, silenced
-from torchchat.models.attention.cache import LayerCache
+from torchchat.models.attention.cache import LayerCache, cache_names
 from torchchat.models.errors import TorchchatError
 from torchchat.models.machine.devices import require_model_memory
 from torchchat.runner.backends.whole_model import WholeModelBackend
@@ -39,11 +39,7 @@ class PteBackend(WholeModelBackend):
             _follow_torch_threads()
             self._program = bindings()._load_program(f"/proc/self/fd/{artifact.file.fileno()}")
         _loaded.add(self)
-        names = (
-            f"cache.{layer}.{part}"
-            for layer in range(manifest.model.config.layers)
-            for part in LayerCache._fields
-        )
+        names = cache_names(manifest.model.config.layers)
         self._own = [self._method("forward").get_attribute(name).transpose(1, 2) for name in names]
         self.use_cache([])
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchchat.models.artifact.container import Artifact
 from torchchat.models.artifact.target import device_for
-from torchchat.models.attention.cache import LayerCache, Placement
+from torchchat.models.attention.cache import LayerCache, Placement, cache_names
 from torchchat.models.machine.devices import require_model_memory
 from torchchat.models.sampling.row import Row
 from torchchat.runner.backends.aoti.graph_drawing import GraphDrawer
@@ -38,11 +38,7 @@ class DsoBackend(Backend):
         self._block_sizes = tuple(sorted(self._programs.block_sequences))
         self.step_sizes = manifest.step_sizes
         self._first_slots = self.integers([0] * self.step_sizes[-1])
-        self._cache_names = [
-            f"cache.{layer}.{part}"
-            for layer in range(manifest.model.config.layers)
-            for part in LayerCache._fields
-        ]
+        self._cache_names = cache_names(manifest.model.config.layers)
         owned = [self.stock.tensors[name] for name in self._cache_names]
         self.use_cache(list(map(LayerCache, owned[::2], owned[1::2])))
         self._stock_slot: int | None = 0
