@@ -65,6 +65,7 @@ int main(int argc, char** argv) {
     // The library frees the inputs, and allocates the outputs for us to free.
     MODEL(Run, model, inputs.data(), input_count, outputs.data(), output_count, nullptr, nullptr);
     Tensor logits = outputs[index.at("logits")];
+    require(logits.size(1) == count, "A static export takes 1 token a call.");
     if ((done += count) < ids.size()) continue;
 
     int64_t vocabulary = logits.size(2);

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchchat.models.artifact.manifest import Manifest
-from torchchat.models.artifact.routes import ONNX, ROUTES, named_artifact
+from torchchat.models.artifact.routes import ONNX, ROUTES, named_artifact, route_of_suffix
 from torchchat.models.errors import TorchchatError
 from torchchat.models.text.assets import TextAssets
 from torchchat.quantize.recipe import Recipe, parse_recipe, resolve_settings
@@ -154,6 +154,11 @@ def export(
         flags = ", ".join(route.output_flag for route in ROUTES)
         raise TorchchatError(f"An export needs a file to write. Name it with one of {flags}.")
     route, path = named
+    if (meant := route_of_suffix(path)) and meant != route:
+        raise TorchchatError(
+            f"{route.output_flag} writes a {route.suffix} file, and {path} is named like another. "
+            f"Use {meant.output_flag}, or end the name in {route.suffix}."
+        )
     if onnx_target is not None and route != ONNX:
         raise TorchchatError(f"--onnx-target belongs with {ONNX.output_flag}. Leave it out.")
     if model is not None and is_artifact(model):

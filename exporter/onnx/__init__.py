@@ -28,7 +28,8 @@ def settle(order: Order) -> Order:
     if (dtype := canonical_dtype(recipe.dtype or "fast", served[0])) not in served:
         raise TorchchatError(
             f"An ONNX export for {device_type} computes in {' or '.join(served)}, not {dtype}. "
-            f"Use --dtype {served[0]}, and --quantize int8 for a smaller file."
+            f"Use --dtype {served[0]}, which also overrules a recipe's precision, "
+            "and --quantize int8 for a smaller file."
         )
     for scheme in recipe.schemes:
         if scheme.floating or (scheme.int8_activations and device_type == "cuda"):

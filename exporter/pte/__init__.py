@@ -28,8 +28,8 @@ def settle(order: Order) -> Order:
         )
     if recipe.dtype not in (None, "fast", "float32"):
         raise TorchchatError(
-            f"A .pte computes in float32, not {recipe.dtype}. Use --dtype fp32, with --quantize mobile for a "
-            "small file."
+            f"A .pte computes in float32, not {recipe.dtype}. Use --dtype fp32, which also overrules a "
+            "recipe's precision, and --quantize mobile for a small file."
         )
     order.require_one_sequence("A .pte")
     if recipe.budget:

@@ -39,11 +39,13 @@ def product_graph(matrix: Matrix, fusion: Fusion, named_data: NamedData) -> byte
         x = graph.rms_norm(x, fusion.norm, fusion.norm_eps)
     if isinstance(matrix, XnnpackMatrix):
         x = graph.operand(x, matrix)
-    parts = [slice(first, first + rows) for first in range(0, matrix.rows, rows)]
-    y, *up = (
-        graph.linear(x, graph.filter(matrix, part), None if fusion.bias is None else fusion.bias[part])
-        for part in parts
-    )
+    products = []
+    for part in (slice(first, first + rows) for first in range(0, matrix.rows, rows)):
+        y = graph.linear(x, graph.filter(matrix, part))
+        if fusion.bias is not None:  # Given to a product of floats and integers, it would be scaled too.
+            y = graph.apply(xnn.XNNAdd, y, graph.constant(fusion.bias[part]))
+        products.append(y)
+    y, *up = products
     if fusion.gated:
         y = graph.apply(xnn.XNNMultiply, graph.activation(y, fusion.gated), *up)
     if fusion.scale != 1:
@@ -105,7 +107,7 @@ class _Graph:
         """An elementwise operator. The first operand has the result's shape."""
         return self._add(operator(*operands, self._value(*self._tensors[operands[0]].dims), 0))
 
-    def linear(self, x: int, filter: int, bias: Tensor | None) -> int:
+    def linear(self, x: int, filter: int, bias: Tensor | None = None) -> int:
         result = self._value(1, self._tensors[filter].dims[0])
         return self._add(
             xnn.XNNFullyConnected(x, filter, _NONE if bias is None else self.constant(bias), result, 0)

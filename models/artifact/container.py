@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from torchchat.models.artifact.manifest import Manifest
 from torchchat.models.artifact.payload import foreign, unpack_payload
-from torchchat.models.artifact.routes import DSO, ROUTES, Route
+from torchchat.models.artifact.routes import DSO, ROUTES, Route, route_of_suffix
 from torchchat.models.errors import TorchchatError
 from torchchat.models.text.assets import TextAssets
 
@@ -34,7 +34,7 @@ class Artifact:
 
 def open_artifact(path: Path, asked: Route | None = None) -> Artifact:
     """The file's first bytes tell its route, which must be the one `asked` for."""
-    expected = asked or next((route for route in ROUTES if route.suffix == path.suffix.lower()), DSO)
+    expected = asked or route_of_suffix(path) or DSO
     if not path.is_file():
         raise TorchchatError(
             f"There is no file {path}. Write one with `export MODEL {expected.output_flag} {path}`."

@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from torchchat.models.artifact.payload import LARGEST_PAYLOAD, PARSING_ERRORS, damaged, foreign, require_size
 from torchchat.models.artifact.routes import ONNX
+from torchchat.models.errors import TorchchatError
 
 _PAYLOAD_KEY, _DATA_KEY = "torchchat.payload", "torchchat.data_file"
 _GRAPH, _METADATA = 7, 14  # fields of a ModelProto
@@ -51,6 +52,11 @@ def read_payload(path: Path, file: BinaryIO, size: int) -> bytes:
         data_path = path.resolve().with_name(data_file.name)
         if not data_path.is_file():
             raise damaged(data_path, f"is missing, and holds the weights of {path.name}")
+        if data_path.resolve().parent != data_path.parent:
+            raise TorchchatError(
+                f"{data_path} is a link out of the model's folder, which ONNX Runtime does not follow. "
+                "Put a copy of the file in its place."
+            )
         require_size(data_path, data_path.stat().st_size, data_file.size)
     return payload
 

@@ -48,6 +48,10 @@ PTE = Route(
 ROUTES = DSO, PT2, PTE, ONNX  # the loosest signature last
 
 
+def route_of_suffix(path: Path) -> Route | None:
+    return next((route for route in ROUTES if route.suffix == path.suffix.lower()), None)
+
+
 def named_artifact(options: Mapping[str, Any], output: bool = False) -> tuple[Route, Path] | None:
     """The one route that those keywords give a path."""
     paths = {route: options.get("output_" * output + route.keyword) for route in ROUTES}

@@ -29,7 +29,8 @@ def identify(model: str) -> NamedModel:
         return NamedModel(folder_name(Path(folder)), folder=Path(folder))
     if os.path.isfile(folder):  # noqa: PTH113
         raise TorchchatError(
-            f"{model} is a file. Name its folder, or pass it as --checkpoint-path or --dso-path."
+            f"{model} is a file. Name its folder, or pass it as --checkpoint-path. "
+            "An artifact goes after its own flag, such as --dso-path, with no second one beside it."
         )
     if re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", model, re.ASCII) and not re.search(r"--|\.\.", model):
         return NamedModel(model)

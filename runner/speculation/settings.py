@@ -45,6 +45,11 @@ def make_speculator(
         or (unasked and (compiles or backend.description.random_weights))
     ):
         return None
+    if not backend.rows_are_cheap:
+        raise TorchchatError(
+            "This file's runtime would check a draft one token at a time, which gains nothing. "
+            "Leave the speculation flags out, or export a .so."
+        )
     if (longest or 1) > most:
         raise TorchchatError(
             f"This model checks {most} drafted tokens in a pass, and {longest or 1} were asked for. "

@@ -37,6 +37,14 @@ def test_the_example_gives_generates_tokens(greedy, exported, tiny_folder, devic
     assert list(map(int, printed.split())) == expected
 
 
+def test_the_example_refuses_several_tokens_for_a_static_export(greedy, tiny_artifact):
+    done = subprocess.run(
+        [greedy, tiny_artifact, *["cpu", "4", "5", "1", "2", "3"]], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "1 token a call" in done.stderr
+
+
 def test_the_example_links_no_python(greedy, tiny_artifact):
     for file in greedy, tiny_artifact:
         assert "python" not in " ".join(

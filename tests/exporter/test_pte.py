@@ -33,7 +33,9 @@ def static(exported, tiny_folder):
 def wide_folder(tmp_path_factory):
     """Tied. Groups of 256 divide neither width, and blocks of 32 do not divide the MLP's."""
     folder = tmp_path_factory.mktemp("model") / "wide"
-    return save_tiny_llama(folder, hidden_size=576, intermediate_size=300, tie_word_embeddings=True)
+    return save_tiny_llama(
+        folder, hidden_size=576, intermediate_size=300, attention_bias=True, tie_word_embeddings=True
+    )
 
 
 @pytest.fixture(scope="module")
@@ -55,14 +57,15 @@ def test_a_family_gives_transformers_logits_past_its_window(family, dynamic, exp
     assert relative_error(logits_in_pieces(backend, TOKENS, ENDS), expected) < 1e-5
 
 
-def test_weights_with_a_scale_for_each_row_are_exactly_the_twins(tiny_folder, tmp_path):
+def test_weights_with_a_scale_for_each_row_are_exactly_the_twins(tmp_path):
+    folder = save_tiny_model("granite", tmp_path / "granite")  # with every bias
     recipe = {
-        "embedding": {"bitwidth": 4, "groupsize": 40},
+        "embedding": {"bitwidth": 4},
         "linear:int8": {},
         "rules": [{"match": "blocks.*.down", "linear:int8": {"bitwidth": 4}}],
     }
-    export(tiny_folder, output_pte_path=tmp_path / "m.pte", quantize=recipe)
-    twin = load(tiny_folder, device="cpu", dtype="fp32", quantize=recipe)
+    export(folder, output_pte_path=tmp_path / "m.pte", quantize=recipe)
+    twin = load(folder, device="cpu", dtype="fp32", quantize=recipe)
     assert relative_error(scores(load(tmp_path / "m.pte")), scores(twin)) < 1e-5
 
 
@@ -234,6 +237,13 @@ def test_a_spoilt_file_gets_a_plain_message(spoil, message, static, tmp_path):
     (tmp_path / "m.pte").write_bytes(spoil(static.read_bytes()))
     with pytest.raises(TorchchatError, match=message):
         load(tmp_path / "m.pte")
+
+
+@pytest.mark.parametrize("flags", [{"speculate": "lookup"}, {"speculate_k": 2}], ids=str)
+def test_drafts_are_refused_since_rows_take_turns(static, flags):
+    assert load(static).engine.speculator is None
+    with pytest.raises(TorchchatError, match="one token at a time"):
+        load(static, **flags)
 
 
 def test_a_gpu_is_refused_when_running(static):

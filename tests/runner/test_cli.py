@@ -189,6 +189,7 @@ def test_torchchats_abbreviations_stay_unambiguous():
         ("generate --port 80", ["--port is not supported here", "`server`"]),
         ("export smollm2 --output-aoti a.pt2 --output-pte a.pte", ["--output-aoti-package-path and", "one"]),
         ("export smollm2 --output-dso a.so --onnx-target ort", ["--onnx-target", "--output-onnx-path"]),
+        ("export smollm2 --output-dso a.ONNX", ["writes a .so", "--output-onnx-path"]),
         ("export smollm2", ["--output-dso-path"]),
         ("generate --pte-path a.pte", ["no file a.pte", "--output-pte-path"]),
         ("generate --gguf-path a.gguf", ["--gguf-path a.gguf does not exist"]),

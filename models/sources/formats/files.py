@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from torchchat.models.artifact.routes import route_of_suffix
 from torchchat.models.config import ModelConfig
 from torchchat.models.errors import TorchchatError
 from torchchat.models.sources.formats import meta_layout
@@ -47,6 +48,8 @@ class Checkpoint:
 
 def read_checkpoint(path: Path, is_gguf: bool = False) -> Checkpoint:
     """`path` is a file or a folder. `is_gguf` overrules a file's suffix."""
+    if path.is_file() and (route := route_of_suffix(path)):
+        raise TorchchatError(f"{path} is an exported file, not a checkpoint. Run it with {route.flag}.")
     shards = find_shards(path)
     if not shards:
         raise TorchchatError(

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
             sys.setswitchinterval(_SWITCH_INTERVAL_S)
         signal.signal(signal.SIGTERM, lambda *_: server.drain())
 
-        print(f"Up to {slots} sequences of {context} tokens at once", file=sys.stderr)
+        print(f"Sequences at once: up to {slots}, of {context} tokens each", file=sys.stderr)
         if access.api_key is None and not ipaddress.ip_address(address).is_loopback:
             print("Anyone who can reach this address can use the model. Set --api-key.", file=sys.stderr)
         print(f"Listening on {_url(address, port)}", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """Bad input, limits, guards, and what happens when a client or the engine fails."""
 
+import asyncio
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ import openai
 import pytest
 
 from torchchat.runner.api import load
+from torchchat.runner.engine import Request
+from torchchat.runner.server.worker import Worker
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 USER = {"role": "user", "content": "Hi"}
@@ -166,6 +169,23 @@ def test_the_server_outlives_a_failed_step(served, monkeypatch):
         with pytest.raises(openai.APIError, match="ZeroDivisionError"):
             list(served.chat(stream=True))
     assert served.text() == expected
+
+
+def test_the_engines_thread_ends_when_the_device_is_lost(tiny_folder, monkeypatch):
+    def lost():
+        raise RuntimeError("device lost")
+
+    async def ask():
+        return worker.open([Request([1, 2])], streamed=False)
+
+    engine = load(tiny_folder, device="cpu").engine
+    worker = Worker(engine, 1, 1)
+    mailbox = asyncio.run(ask())
+    monkeypatch.setattr(engine, "step", lost)
+    monkeypatch.setattr(engine.backend, "synchronize", lost)
+    with pytest.raises(RuntimeError, match="device lost"):
+        worker.run()
+    assert "The engine failed" in str(mailbox.error)
 
 
 def test_the_key_guards_all_but_health_and_the_page(guarded):
