@@ -1,14 +1,12 @@
 """A recipe applied to an architecture: every tensor's format, before any weight is read."""
 
-import importlib
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from types import ModuleType
 
 import torch
 
 from torchchat.models.config import ModelConfig, Role
-from torchchat.models.decoder import REFERENCE_KERNELS, Decoder
+from torchchat.models.decoder import REFERENCE_KERNELS, Decoder, Kernels
 from torchchat.models.description import Description, StoredGroup
 from torchchat.models.errors import TorchchatError
 from torchchat.models.matrix import Matrix
@@ -52,13 +50,21 @@ class Plan:
 
     def decoder(self, tuned: bool) -> Decoder:
         """A decoder on the meta device, with the device's tuned kernels or their plain twins."""
-        kernels = _kernel_module(self.device_type).KERNELS if tuned else REFERENCE_KERNELS
-        if tuned and self.device_type == "cpu" and self.dtype != "bfloat16":
-            kernels = _kernel_module("cpu").PRECISE_KERNELS
+        kernels = self._tuned_kernels() if tuned else REFERENCE_KERNELS
         with torch.device("meta"):
             return Decoder(
                 self.config, self.context_length, getattr(torch, self.dtype), self._matrix, kernels
             )
+
+    def _tuned_kernels(self) -> Kernels:
+        """Imported on demand, since only CUDA builds of torch come with Triton."""
+        if self.device_type == "cuda":
+            from torchchat.quantize.kernels.cuda import KERNELS
+
+            return KERNELS
+        from torchchat.quantize.kernels.cpu import kernels
+
+        return kernels(precise=self.dtype != "bfloat16")
 
     def _matrix(self, name: str, rows: int, columns: int) -> Matrix:
         scheme = self.scheme(name)
@@ -77,11 +83,6 @@ class Plan:
 
 def _role(matrix: str) -> Role:
     return "head" if matrix == "head" else "embedding" if matrix == "embedding" else "layer"
-
-
-def _kernel_module(device_type: str) -> ModuleType:
-    """Imported on demand, since only CUDA builds of torch come with Triton."""
-    return importlib.import_module(f"torchchat.quantize.kernels.{device_type}")
 
 
 def make_plan(config: ModelConfig, recipe: Recipe, device: torch.device, context_length: int | None) -> Plan:

@@ -1,7 +1,6 @@
 """What this machine builds for, and whether it can run what another one built."""
 
 import json
-import os
 import platform
 import shlex
 
@@ -11,7 +10,7 @@ from torchchat.models.artifact.container import Artifact
 from torchchat.models.artifact.manifest import Target
 from torchchat.models.batch_sizes import DEFAULT_BATCH_SIZE
 from torchchat.models.errors import TorchchatError
-from torchchat.models.machine.devices import find_device
+from torchchat.models.machine.devices import cpu_instruction_set, find_device
 
 _X86_LEVELS = ("default", "avx2", "avx512", "avx512_vnni")  # each runs the code of those before it
 
@@ -19,10 +18,8 @@ _X86_LEVELS = ("default", "avx2", "avx512", "avx512_vnni")  # each runs the code
 def host_target(device: torch.device) -> Target:
     if device.type == "cuda":
         instruction_set = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-    else:  # follows ATEN_CPU_CAPABILITY
-        instruction_set = torch.backends.cpu.get_cpu_capability().lower().replace("no avx", "default")
-        if instruction_set == "avx512" and not os.getenv("ATEN_CPU_CAPABILITY"):
-            instruction_set += "_vnni" * torch.cpu.get_capabilities()["avx512_vnni"]
+    else:
+        instruction_set = cpu_instruction_set()
     return Target(str(torch.__version__), device.type, platform.machine(), instruction_set)
 
 

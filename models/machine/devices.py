@@ -1,5 +1,6 @@
 """From a device's name to a device that exists and has room."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -51,3 +52,11 @@ def require_model_memory(device: torch.device, weight_bytes: int, cache_bytes: i
         f"memory on {device} for the weights and the cache",
         "Shrink the model with --quantize, or its cache with --max-seq-length.",
     )
+
+
+def cpu_instruction_set() -> str:
+    """The level that CPU code is built for: the host's, or a lower one named in ATEN_CPU_CAPABILITY."""
+    level = torch.backends.cpu.get_cpu_capability().lower().replace("no avx", "default")
+    if level == "avx512" and not os.getenv("ATEN_CPU_CAPABILITY"):
+        level += "_vnni" * torch.cpu.get_capabilities()["avx512_vnni"]
+    return level

@@ -1,1 +1,1 @@
-"""Tuned products with each weight format. The module of each device gives its `KERNELS`."""
+"""Tuned products with each weight format."""

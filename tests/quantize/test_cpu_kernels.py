@@ -35,6 +35,11 @@ FORMATS = {
 TOKEN_COUNTS = (1, 2, 3, 4, 7, 9)
 
 
+BYTEWISE = [
+    name for name, scheme in FORMATS.items() if scheme and (scheme.bits == 4 or not scheme.group_size)
+]
+
+
 def tolerance(name, precise):
     """bfloat16 rounds by up to 2^-8. Beside 4-bit codes, activations may get steps of 1/31 of their mean."""
     if precise:
@@ -53,10 +58,9 @@ def stored(name, values):
     return matrix
 
 
-def error(name, x, matrix, precise, fusion=None):
-    fusion = fusion or Fusion()
-    actual = project(x, matrix, fusion, precise)
-    return relative_error(actual, project_reference(x, matrix, fusion)) / tolerance(name, precise)
+def error(name, x, matrix, precise, vnni=False):
+    actual = project(x, matrix, Fusion(), precise, vnni)
+    return relative_error(actual, project_reference(x, matrix, Fusion())) / tolerance(name, precise)
 
 
 @pytest.mark.parametrize("precise", [False, True])
@@ -68,13 +72,28 @@ def test_products_agree_at_odd_sizes(name, precise):
             assert error(name, noise(count, columns), matrix, precise) < 1
 
 
-@pytest.mark.parametrize("precise", [False, True])
+@pytest.mark.parametrize("name", BYTEWISE)
+def test_bytewise_products_agree_at_odd_sizes(name):
+    for rows, columns in (128, 512), (202, 288), (37, 75):
+        assert error(name, noise(9, columns), stored(name, noise(rows, columns)), False, vnni=True) < 1
+
+
+@pytest.mark.parametrize("name", ["int8", "symmetric4"])
+def test_outliers_leave_the_other_activations_their_bits(name):
+    """The weights ignore the outliers' columns, so the product is all in the small values."""
+    loud = torch.tensor([3, 100, 501])
+    x = noise(9, 512).index_fill(1, loud, 50)
+    matrix = stored(name, noise(128, 512).index_fill(1, loud, 0))
+    assert error(name, x, matrix, False, vnni=True) < 1
+
+
+@pytest.mark.parametrize(("precise", "vnni"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("name", ["bfloat16", "int8", "int8-32", "int4-32"])
-def test_a_matrix_is_widened_in_pieces(name, precise, monkeypatch):
+def test_a_matrix_is_widened_in_pieces(name, precise, vnni, monkeypatch):
     monkeypatch.setattr(widening, "_PIECE_BYTES", 10_000)
     matrix = stored(name, noise(202, 96))
-    assert len(widening.pieces(matrix, 2)) == 4
-    assert error(name, noise(9, 96), matrix, precise) < 1
+    assert [len(widening.pieces(matrix, itemsize)) for itemsize in (1, 2)] == [2, 4]
+    assert error(name, noise(9, 96), matrix, precise, vnni) < 1
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "int8", "int8-32", "int4-256", "symmetric4"])
@@ -83,17 +102,20 @@ def test_sums_do_not_overflow_when_every_term_agrees(name):
     matrix = stored(name, -torch.ones(16, columns))
     one_outlier = torch.zeros(columns).index_fill(0, torch.tensor(5), 1e4)
     for token in torch.ones(columns), -torch.ones(columns), one_outlier:
-        for count in 1, 9:
+        for count, vnni in (1, False), (9, False), (9, True):
             x = token.repeat(count, 1)
+            actual = project(x, matrix, Fusion(), vnni=vnni)
             # Equal values all round one way, by more than noise would. An overflow is off by the whole sum.
-            assert relative_error(project(x, matrix, Fusion()), project_reference(x, matrix, Fusion())) < 0.05
+            assert relative_error(actual, project_reference(x, matrix, Fusion())) < 0.05
 
 
+@pytest.mark.parametrize("vnni", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
-def test_zeros_give_zeros(name):
+def test_zeros_give_zeros(name, vnni):
     values = noise(16, 64).index_fill(0, torch.tensor(3), 0)
     for count in TOKEN_COUNTS:
-        y = project(noise(count, 64).index_fill(0, torch.tensor(0), 0), stored(name, values), Fusion())
+        x = noise(count, 64).index_fill(0, torch.tensor(0), 0)
+        y = project(x, stored(name, values), Fusion(), vnni=vnni)
         assert y[0].count_nonzero() == 0
         assert y[:, 3].abs().max() < 1e-5
 
@@ -116,10 +138,14 @@ def test_compiled_products_agree(count):
     matrices = [stored(name, noise(200, 288)) for name in names]
     x = noise(count, 288)
     fusion = Fusion(noise(288).bfloat16(), 1e-5, noise(200).bfloat16(), residual=noise(count, 200))
+    cases = [(name, matrix, False) for name, matrix in zip(names, matrices, strict=True)]
+    cases += [(name, matrix, True) for name, matrix, _ in cases if count > 8 and name in BYTEWISE]
     compiled = torch.compile(
-        lambda x: [project(x, matrix, fusion) for matrix in matrices], backend=cpu_backend, dynamic=False
+        lambda x: [project(x, matrix, fusion, vnni=vnni) for _, matrix, vnni in cases],
+        backend=cpu_backend,
+        dynamic=False,
     )
-    for name, matrix, actual in zip(names, matrices, compiled(x), strict=True):
+    for (name, matrix, _), actual in zip(cases, compiled(x), strict=True):
         assert relative_error(actual, project_reference(x, matrix, fusion)) < tolerance(name, precise=False)
 
 

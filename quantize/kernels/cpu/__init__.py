@@ -7,12 +7,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchchat.models.attention.cpu import FEW_TOKENS, attend
 from torchchat.models.decoder import Kernels
+from torchchat.models.machine.devices import cpu_instruction_set
 from torchchat.models.matrix import Fusion, Matrix, project_reference
 from torchchat.quantize.formats import IntegerMatrix
-from torchchat.quantize.kernels.cpu import streamed, tiled
+from torchchat.quantize.kernels.cpu import bytewise, streamed, tiled
 
 
-def project(x: Tensor, matrix: Matrix, fusion: Fusion, precise: bool = False) -> Tensor:
+def project(x: Tensor, matrix: Matrix, fusion: Fusion, precise: bool = False, vnni: bool = False) -> Tensor:
     """Unless `precise`, operands may be rounded about as coarsely as bfloat16 would round them."""
     if isinstance(matrix, IntegerMatrix) and matrix.packing.planes == 2:
         return project_reference(x, matrix, fusion)  # 4-bit groups that are no whole number of words
@@ -20,8 +21,14 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion, precise: bool = False) ->
     for count in 1, 2, 4, FEW_TOKENS:
         if statically_known_true(x.shape[0] <= count):
             return fusion.after(streamed.multiply(x, matrix, count, precise))
-    return fusion.after(tiled.multiply_floats(x, matrix) if precise else tiled.multiply_integers(x, matrix))
+    if precise:
+        return fusion.after(tiled.multiply_floats(x, matrix))
+    if vnni and isinstance(matrix, IntegerMatrix) and bytewise.serves(matrix):
+        return fusion.after(bytewise.multiply(x, matrix))
+    return fusion.after(tiled.multiply_integers(x, matrix))
 
 
-KERNELS = Kernels(project, attend, float32)
-PRECISE_KERNELS = Kernels(partial(project, precise=True), attend, float32)
+def kernels(precise: bool) -> Kernels:
+    """For this host, as an export is."""
+    vnni = cpu_instruction_set() == "avx512_vnni"
+    return Kernels(partial(project, precise=precise, vnni=vnni), attend, float32)

@@ -13,6 +13,7 @@ from torchchat.models.compiling.materialize import materialize
 
 # No element of a row exceeds its Euclidean length, and no dot product the product of two lengths.
 LENGTH = 32767
+LARGEST_BYTE = 127
 _SMALLEST_STEP = 1e-30  # for a row of zeros
 _CACHE_LINE = 64  # bytes
 

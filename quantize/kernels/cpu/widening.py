@@ -10,7 +10,13 @@ from torchchat.models.compiling.materialize import materialize
 from torchchat.models.matrix import Matrix
 from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.formats.interleaved import LANES, SIGN_BIT, InterleavedMatrix
-from torchchat.quantize.kernels.cpu.fixed_point import length, step_for, to_int16, to_int16_pairs
+from torchchat.quantize.kernels.cpu.fixed_point import (
+    LARGEST_BYTE,
+    length,
+    step_for,
+    to_int16,
+    to_int16_pairs,
+)
 
 _PIECE_BYTES = 1 << 24  # malloc would map a much larger buffer afresh each time
 _MOST_PIECES = 16  # each costs compile time
@@ -55,6 +61,22 @@ def as_integers(matrix: Matrix, rows: slice) -> tuple[Tensor, Tensor]:
     values = F.pad(matrix.dense(rows), (0, matrix.columns % 2))
     step = step_for(length(values))
     return to_int16_pairs(values, step), step
+
+
+def as_byte_columns(matrix: InterleavedMatrix, rows: slice) -> tuple[Tensor, Tensor]:
+    """int8 values `[columns, rows]`, and each row's step. They are worked out in int16, to 1/256 of it."""
+    scales, zeros = (materialize(each.transpose(0, 1)).flatten(1) for each in _int4_groups(matrix, rows))
+    step = materialize(step_for((scales.abs() * ((zeros + 0.5).abs() + 7.5)).amax(0), LARGEST_BYTE))
+    exact = scales * materialize(256 / step)  # [groups, rows]
+    # The middle of a group's fields is exact, and 128 makes the shift round to the nearest.
+    offsets = (exact * (zeros + 0.5) + exact.round() * 7.5).round() - 128
+    factors, offsets = (
+        materialize(each.int().short())[:, None, None, None] for each in (exact.round(), offsets)
+    )
+    words = materialize(_tiles(matrix.words, rows).transpose(0, 1) ^ SIGN_BIT)
+    words = words.view(matrix.groups, -1, 1, matrix.packing.block // 4, len(step))
+    planes = [((words >> 4 * plane & 15) * factors - offsets >> 8).to(torch.int8) for plane in range(4)]
+    return torch.cat(planes, dim=2).flatten(0, 3), step
 
 
 def _tiles(stored: Tensor, rows: slice) -> Tensor:
