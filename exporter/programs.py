@@ -13,7 +13,7 @@ from torchchat.quantize.plan import Plan
 
 # A CPU program cuts its padding off, so one size serves it. CUDA pays for padding.
 _PROMPT_CHUNKS = {"cpu": (256,), "cuda": (16, 64, 128, 256, 512, 1024, 2048)}
-_CPU_HEAD_ROWS = 4
+_CPU_HEAD_ROWS = (4, 8)
 
 
 def list_programs(plan: Plan, dynamic_shapes: bool, max_batch_size: int | None = None) -> tuple[Program, ...]:
@@ -27,7 +27,7 @@ def list_programs(plan: Plan, dynamic_shapes: bool, max_batch_size: int | None =
     blocks += [(size, 1) for size in steps if size > 1 or not on_cpu]
     groups = plan.layer_groups if len(plan.layer_groups) > 1 else ((),)
     scored = min(SCORED_AT_ONCE, plan.context_length)
-    heads = (min(steps[0], _CPU_HEAD_ROWS),) if on_cpu else steps
+    heads = [min(steps[0], rows) for rows in _CPU_HEAD_ROWS] if on_cpu else steps
 
     def shape(kind: ProgramKind, tokens: int | None, sequences: int = 1) -> Program:
         return Program(kind, tokens, (), (), sequences)

@@ -28,7 +28,7 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion, precise: bool = False, vn
     return fusion.after(tiled.multiply_integers(x, matrix))
 
 
-def kernels(precise: bool) -> Kernels:
-    """For this host, as an export is."""
-    vnni = cpu_instruction_set() == "avx512_vnni"
+def kernels(precise: bool, kept: bool) -> Kernels:
+    """For this host, as an export is. A checkpoint's own 4 bits, if `kept`, must not be rounded to int8."""
+    vnni = cpu_instruction_set() == "avx512_vnni" and not kept
     return Kernels(partial(project, precise=precise, vnni=vnni), attend, float32)
