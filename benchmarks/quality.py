@@ -20,6 +20,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -128,22 +129,29 @@ def model_file(args: argparse.Namespace, size: str, preset: str) -> Path:
     return path
 
 
-def measure(args: argparse.Namespace, step: str, size: str, preset: str) -> None:
-    print(f"{step}: {size} {preset}", file=sys.stderr)
-    path = model_file(args, size, preset)
+def kept_row(args: argparse.Namespace, path: Path) -> dict[str, Any]:
+    """What has been measured of that very file."""
     row, stamp = read_results(args).get(path.stem, {}), path.stat().st_mtime_ns
-    if row.get("stamp") != stamp:
-        row = {"stamp": stamp}
-    if step == "speed":
-        save_row(args, path.stem, row | {"decode_tokens_per_s": decode_rate(args, path)})
-        return
+    return row if row.get("stamp") == stamp else {"stamp": stamp}
+
+
+def measure_quality(args: argparse.Namespace, size: str, preset: str) -> None:
+    print(f"Scoring {size} {preset}", file=sys.stderr)
+    row = kept_row(args, path := model_file(args, size, preset))
+    score = peer_scores if preset in PEERS else artifact_scores
     for text in args.texts:
         if text not in row:
-            scores, weight_bytes = (peer_scores if preset in PEERS else artifact_scores)(
-                args, path, size, text
-            )
+            scores, weight_bytes = score(args, path, size, text)
             row |= {"weight_bytes": weight_bytes, text: asdict(scores)}
             save_row(args, path.stem, row)
+
+
+def measure_speeds(args: argparse.Namespace, size: str) -> None:
+    """The presets take turns, since a shared host drifts."""
+    paths = [model_file(args, size, preset) for preset in args.presets]
+    rounds = [[decode_rate(args, path) for path in paths] for _ in range(args.rounds)]
+    for path, *rates in zip(paths, *rounds, strict=True):
+        save_row(args, path.stem, kept_row(args, path) | {"decode_tokens_per_s": median(rates)})
 
 
 def read_results(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
@@ -170,11 +178,15 @@ def main() -> None:
     add("--steps", nargs="*", choices=steps, default=steps, help="none only reports; speed is always retaken")
     add("--threads", type=int, default=2)
     add("--repeats", type=int, default=3)
+    add("--rounds", type=int, default=3)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(args.threads)
-    for step, size, preset in itertools.product(args.steps, args.models, args.presets):
-        measure(args, step, size, preset)
+    for size in args.models:
+        for preset in args.presets if "quality" in args.steps else ():
+            measure_quality(args, size, preset)
+        if "speed" in args.steps:
+            measure_speeds(args, size)
 
     results = read_results(args)  # all that the folder holds, whichever rows this run chose
     rows = {

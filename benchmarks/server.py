@@ -2,18 +2,20 @@
 
     python benchmarks/server.py model.so [--parts single load prefix schema soak] [--clients 1 8 32]
 
-Each figure is the median of --repeats runs, after one that is left out. It exits 1 if the soak finds a fault.
+Each figure is the median of --repeats runs, after one that is left out. What is compared takes turns, since
+a shared host drifts, and a ratio is the median of the turns' ratios. It exits 1 if the soak finds a fault.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
@@ -36,21 +38,29 @@ Figures = dict[str, Any]
 
 
 class Parts:
-    def __init__(self, client: Client, args: argparse.Namespace) -> None:
-        self._client, self._args, self._chance = client, args, random.Random(0)
+    def __init__(self, client: Client, args: argparse.Namespace, cli_speed: Callable[[], float]) -> None:
+        self._client, self._args, self._cli_speed, self._chance = client, args, cli_speed, random.Random(0)
         self._ids = asyncio.run(client.get("/tokenize", {"prompt": _PROMPT}))["tokens"][1:]
 
     async def single(self) -> Figures:
         """With `generate`'s sampling, and with the API's defaults, which have no top-k."""
-        return await self._speeds(tokens_per_s=_CLI_SAMPLING, api_defaults_tokens_per_s={})
+
+        async def turn() -> Figures:
+            cli, served = self._cli_speed(), await self._speed(_CLI_SAMPLING)
+            figures = {"cli_tokens_per_s": cli, "tokens_per_s": served, "share": served / cli}
+            return figures | {"api_defaults_tokens_per_s": await self._speed({})}
+
+        return _medians(await self._repeat(turn))
 
     async def load(self) -> Figures:
         """All clients start at once. Throughput is new tokens over the whole time, prompts included."""
-        figures = {}
-        for clients in self._args.clients:
-            runs = await self._repeat(partial(self._burst, clients))
-            figures[f"{clients}_clients"] = {name: median(run[name] for run in runs) for name in runs[0]}
-        return figures
+
+        async def turn() -> list[Figures]:
+            bursts = [await self._burst(clients) for clients in self._args.clients]
+            return [each | {"gain": each["tokens_per_s"] / bursts[0]["tokens_per_s"]} for each in bursts]
+
+        by_count = zip(self._args.clients, *await self._repeat(turn), strict=True)
+        return {f"{clients}_clients": _medians(runs) for clients, *runs in by_count}
 
     async def prefix(self) -> Figures:
         async def twice() -> list[Exchange]:
@@ -64,26 +74,21 @@ class Parts:
 
     async def schema(self) -> Figures:
         wanted = {"type": "json_schema", "json_schema": {"name": "people", "schema": _PEOPLE}}
-        constrained = {"response_format": wanted, "ignore_eos": False}
-        speeds = await self._speeds(free_tokens_per_s={}, schema_tokens_per_s=constrained)
-        return speeds | {"cost": 1 - speeds["schema_tokens_per_s"] / speeds["free_tokens_per_s"]}
+
+        async def turn() -> Figures:
+            free = await self._speed({})
+            held = await self._speed({"response_format": wanted, "ignore_eos": False})
+            return {"free_tokens_per_s": free, "schema_tokens_per_s": held, "cost": 1 - held / free}
+
+        return _medians(await self._repeat(turn))
 
     async def soak(self) -> Figures:
         shared = self._prompt(20)  # so that slots are taken over with a part of their text
         prompts = [shared * (index % 2) + self._prompt(4 + index) for index in range(16)]
         return await soak(self._client, prompts, self._args.soak_requests)
 
-    async def _speeds(self, **variants: Mapping[str, object]) -> Figures:
-        """One client's decode speed for each set of fields. They take turns, as machines drift."""
-
-        async def each_once() -> list[Exchange]:
-            return [
-                await self._client.stream(_PROMPT, self._args.new_tokens, **each)
-                for each in variants.values()
-            ]
-
-        runs = await self._repeat(each_once)
-        return {name: median(run[i].decode_tokens_per_s for run in runs) for i, name in enumerate(variants)}
+    async def _speed(self, fields: Mapping[str, object]) -> float:
+        return (await self._client.stream(_PROMPT, self._args.new_tokens, **fields)).decode_tokens_per_s
 
     async def _burst(self, clients: int) -> Figures:
         prompts = [self._prompt(self._args.prompt_tokens) for _ in range(clients)]
@@ -104,13 +109,29 @@ class Parts:
         return self._chance.choices(self._ids, k=tokens)
 
 
-def generate_speeds(flags: list[str], args: argparse.Namespace) -> list[float]:
-    counts = ["--max-new-tokens", str(args.new_tokens), "--num-samples", str(1 + args.repeats)]
+def _medians(runs: list[Figures]) -> Figures:
+    return {name: median(run[name] for run in runs) for name in runs[0]}
+
+
+@contextmanager
+def paused_generate(flags: list[str], args: argparse.Namespace) -> Iterator[Callable[[], float]]:
+    """A call lets `generate` write one sample, and gives its decode speed. It is stopped in between."""
+    counts = ["--max-new-tokens", str(args.new_tokens), "--num-samples", str(2 + args.repeats)]
     command = [*TORCHCHAT, "generate", *flags, *counts, "--prompt", _PROMPT, "--ignore-eos", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return [json.loads(line)["decode_tokens_per_s"] for line in done.stdout.splitlines()][1:]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+
+        def speed() -> float:
+            assert process.stdout is not None
+            process.send_signal(signal.SIGCONT)
+            line = process.stdout.readline() or sys.exit("generate failed.")
+            process.send_signal(signal.SIGSTOP)  # during the next sample's prompt, which is not counted
+            return float(json.loads(line)["decode_tokens_per_s"])
+
+        try:
+            speed()  # it has its memory before the server sizes its pool
+            yield speed
+        finally:
+            process.kill()
 
 
 def main() -> int:
@@ -134,17 +155,13 @@ def main() -> int:
     args = parser.parse_args()
 
     flags = ["--dso-path", args.artifact, "--speculate", "off"]
-    cli = generate_speeds(flags, args) if "single" in args.parts else []  # before the pool takes the memory
+    pool = ["--max-batch-size", args.max_batch_size] * bool(args.max_batch_size)
     faulty = False
-    with running_server(
-        flags + ["--max-batch-size", args.max_batch_size] * bool(args.max_batch_size)
-    ) as client:
+    with paused_generate(flags, args) as cli_speed, running_server(flags + pool) as client:
         print("".join(client.log), end="", file=sys.stderr)
-        measures = Parts(client, args)
+        measures = Parts(client, args, cli_speed)
         for part in args.parts:
             figures = asyncio.run(getattr(measures, part)())
-            if part == "single":
-                figures |= {"cli_tokens_per_s": median(cli), "share": figures["tokens_per_s"] / median(cli)}
             print(json.dumps({"part": part} | figures), flush=True)
             faulty |= bool(figures.get("faults"))
     return faulty
