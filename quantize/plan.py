@@ -64,7 +64,7 @@ class Plan:
             return KERNELS
         from torchchat.quantize.kernels.cpu import kernels
 
-        return kernels(precise=self.dtype != "bfloat16", kept=bool(self.kept))
+        return kernels(precise=self.dtype != "bfloat16")
 
     def _matrix(self, name: str, rows: int, columns: int) -> Matrix:
         scheme = self.scheme(name)

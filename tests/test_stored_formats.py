@@ -12,6 +12,7 @@ from torchchat.models.artifact import library
 from torchchat.models.artifact.container import open_artifact
 from torchchat.models.artifact.manifest import Manifest
 from torchchat.models.errors import TorchchatError
+from torchchat.models.sampling.row import Row
 from torchchat.runner.api import export, load
 from torchchat.runner.bench.baseline import Baseline
 from torchchat.runner.bench.experiment import plan_experiment
@@ -39,11 +40,18 @@ def test_the_programs_of_a_version_1_artifact_run(device, tiny_folder, tmp_path,
         load(tmp_path / "old.so", speculate="lookup")
 
 
-def test_a_version_2_manifest_lists_what_is_exported_today(tiny_artifact):
-    """While that holds, the other tests run its programs. Once it does not, compile them as above."""
+def test_the_programs_of_a_version_2_artifact_run(tiny_folder, tiny_artifact, tmp_path, monkeypatch):
+    """`tiny_artifact` has compiled them. Their head takes four rows, so a step of eight calls it twice."""
     stored = Manifest.from_json(json.loads((STORED / "manifest-2-cpu.json").read_text()))
-    written = open_artifact(tiny_artifact).manifest
-    assert (written.model, written.text, written.programs) == (stored.model, stored.text, stored.programs)
+    assert set(stored.programs) <= set(open_artifact(tiny_artifact).manifest.programs)
+    monkeypatch.setattr(dso, "list_programs", lambda *_: stored.programs)
+    written = export(tiny_folder, tmp_path / "old.so", device="cpu", dtype="fp32")
+    assert (written.model, written.text) == (stored.model, stored.text)
+
+    tokens = some_tokens(8)
+    rows = [Row(token, position) for position, token in enumerate(tokens)]
+    actual = load(tmp_path / "old.so").engine.backend.step(rows)
+    assert relative_error(actual, transformers_logits(tiny_folder, tokens)) < 1e-5
 
 
 def test_a_version_1_bench_report_is_a_baseline_for_the_same_flags(monkeypatch):

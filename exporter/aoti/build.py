@@ -25,6 +25,7 @@ from torchchat.models.artifact.manifest import Target
 _OPTIONS: dict[str, Any] = {
     "always_keep_tensor_constants": True,  # or small weights would be written into the code
     "aot_inductor.compile_wrapper_opt_level": "O0",  # the wrapper only calls kernels
+    "aot_inductor.enable_line_tables": False,  # for sources that are not kept
     "compile_threads": 1,  # the workers are the parallelism
 }
 _CUDA_OPTIONS = {"aot_inductor.embed_kernel_binary": True, "triton.autotune_pointwise": False}
@@ -33,6 +34,7 @@ _X86_FLAGS = {
     "avx2": ["march=x86-64-v3"],
     "avx512": ["march=x86-64-v4"],
     "avx512_vnni": ["march=x86-64-v4", "mavx512vnni"],  # the int16 multiply and its add become one
+    "avx512_bf16": ["march=x86-64-v4", "mavx512vnni"],  # only oneDNN uses the rest
 }
 _CPU_CONSTANT_ALIGNMENT = 64
 
@@ -59,6 +61,7 @@ def _pin_instruction_set(name: str) -> None:
         name.partition("_")[0], []
     )
     config.cpp.vec_isa_ok = True
+    replace(cpu_vec_isa.VecAVX512, "build_arch_flags", lambda _, isa: isa._arch_flags)  # not the host's bf16
     replace(cpu_vec_isa, "valid_vec_isa_list", lambda _: vector_sets)
 
     def flags(original: Any, options: Any) -> list[str]:

@@ -12,7 +12,8 @@ from torchchat.models.batch_sizes import DEFAULT_BATCH_SIZE
 from torchchat.models.errors import TorchchatError
 from torchchat.models.machine.devices import cpu_instruction_set, find_device
 
-_X86_LEVELS = ("default", "avx2", "avx512", "avx512_vnni")  # each runs the code of those before it
+# Each runs the code of those before it.
+_X86_LEVELS = ("default", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 
 
 def host_target(device: torch.device) -> Target:

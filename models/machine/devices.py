@@ -57,6 +57,7 @@ def require_model_memory(device: torch.device, weight_bytes: int, cache_bytes: i
 def cpu_instruction_set() -> str:
     """The level that CPU code is built for: the host's, or a lower one named in ATEN_CPU_CAPABILITY."""
     level = torch.backends.cpu.get_cpu_capability().lower().replace("no avx", "default")
-    if level == "avx512" and not os.getenv("ATEN_CPU_CAPABILITY"):
-        level += "_vnni" * torch.cpu.get_capabilities()["avx512_vnni"]
-    return level
+    if level != "avx512" or os.getenv("ATEN_CPU_CAPABILITY"):
+        return level
+    has = torch.cpu.get_capabilities()
+    return level if not has["avx512_vnni"] else "avx512_bf16" if has["avx512_bf16"] else "avx512_vnni"

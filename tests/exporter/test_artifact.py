@@ -117,7 +117,7 @@ def test_the_empty_cache_is_a_hole(tiny_artifact):
 
 def test_an_export_for_an_older_cpu_runs_here_and_not_the_reverse(tiny_artifact, tmp_path):
     host = open_artifact(tiny_artifact).manifest.target.instruction_set
-    if (older := {"avx512_vnni": "avx2", "avx512": "avx2", "avx2": "default"}.get(host)) is None:
+    if (older := {"avx512": "avx2", "avx2": "default"}.get(host.partition("_")[0])) is None:
         pytest.skip("needs AVX2")
     environment = os.environ | {"ATEN_CPU_CAPABILITY": older}
     granite = save_tiny_model("granite", tmp_path / "granite")  # the same export tests that family's scales

@@ -35,9 +35,8 @@ FORMATS = {
 TOKEN_COUNTS = (1, 2, 3, 4, 7, 9)
 
 
-BYTEWISE = [
-    name for name, scheme in FORMATS.items() if scheme and (scheme.bits == 4 or not scheme.group_size)
-]
+LEVELS = ("avx2", "avx512_vnni", "avx512_bf16")  # uncompiled, the kernels of each run on any host
+ARITHMETICS = [(True, "avx2"), *((False, level) for level in LEVELS)]
 
 
 def tolerance(name, precise):
@@ -58,42 +57,34 @@ def stored(name, values):
     return matrix
 
 
-def error(name, x, matrix, precise, vnni=False):
-    actual = project(x, matrix, Fusion(), precise, vnni)
+def error(name, x, matrix, precise, level):
+    actual = project(x, matrix, Fusion(), precise, level)
     return relative_error(actual, project_reference(x, matrix, Fusion())) / tolerance(name, precise)
 
 
-@pytest.mark.parametrize("precise", [False, True])
+@pytest.mark.parametrize(("precise", "level"), ARITHMETICS)
 @pytest.mark.parametrize("name", FORMATS)
-def test_products_agree_at_odd_sizes(name, precise):
+def test_products_agree_at_odd_sizes(name, precise, level):
     for rows, columns in (128, 512), (202, 288), (37, 75):
         matrix = stored(name, noise(rows, columns))
         for count in TOKEN_COUNTS:
-            assert error(name, noise(count, columns), matrix, precise) < 1
+            assert error(name, noise(count, columns), matrix, precise, level) < 1
 
 
-@pytest.mark.parametrize("name", BYTEWISE)
-def test_bytewise_products_agree_at_odd_sizes(name):
-    for rows, columns in (128, 512), (202, 288), (37, 75):
-        assert error(name, noise(9, columns), stored(name, noise(rows, columns)), False, vnni=True) < 1
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_large_weight_leaves_the_other_groups_of_its_row_their_bits(level):
+    x, values = noise(9, 512), noise(128, 512)
+    x[:, 64:96], values[:, 70] = 0, 50
+    assert error("int4-32", x, stored("int4-32", values), False, level) < 1
 
 
-@pytest.mark.parametrize("name", ["int8", "symmetric4"])
-def test_outliers_leave_the_other_activations_their_bits(name):
-    """The weights ignore the outliers' columns, so the product is all in the small values."""
-    loud = torch.tensor([3, 100, 501])
-    x = noise(9, 512).index_fill(1, loud, 50)
-    matrix = stored(name, noise(128, 512).index_fill(1, loud, 0))
-    assert error(name, x, matrix, False, vnni=True) < 1
-
-
-@pytest.mark.parametrize(("precise", "vnni"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("precise", "level"), ARITHMETICS)
 @pytest.mark.parametrize("name", ["bfloat16", "int8", "int8-32", "int4-32"])
-def test_a_matrix_is_widened_in_pieces(name, precise, vnni, monkeypatch):
+def test_a_matrix_is_widened_in_pieces(name, precise, level, monkeypatch):
     monkeypatch.setattr(widening, "_PIECE_BYTES", 10_000)
     matrix = stored(name, noise(202, 96))
     assert [len(widening.pieces(matrix, itemsize)) for itemsize in (1, 2)] == [2, 4]
-    assert error(name, noise(9, 96), matrix, precise, vnni) < 1
+    assert error(name, noise(9, 96), matrix, precise, level) < 1
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "int8", "int8-32", "int4-256", "symmetric4"])
@@ -102,20 +93,20 @@ def test_sums_do_not_overflow_when_every_term_agrees(name):
     matrix = stored(name, -torch.ones(16, columns))
     one_outlier = torch.zeros(columns).index_fill(0, torch.tensor(5), 1e4)
     for token in torch.ones(columns), -torch.ones(columns), one_outlier:
-        for count, vnni in (1, False), (9, False), (9, True):
+        for count, level in [(1, "avx2"), *((9, level) for level in LEVELS)]:
             x = token.repeat(count, 1)
-            actual = project(x, matrix, Fusion(), vnni=vnni)
+            actual = project(x, matrix, Fusion(), False, level)
             # Equal values all round one way, by more than noise would. An overflow is off by the whole sum.
             assert relative_error(actual, project_reference(x, matrix, Fusion())) < 0.05
 
 
-@pytest.mark.parametrize("vnni", [False, True])
+@pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("name", FORMATS)
-def test_zeros_give_zeros(name, vnni):
+def test_zeros_give_zeros(name, level):
     values = noise(16, 64).index_fill(0, torch.tensor(3), 0)
     for count in TOKEN_COUNTS:
         x = noise(count, 64).index_fill(0, torch.tensor(0), 0)
-        y = project(x, stored(name, values), Fusion(), vnni=vnni)
+        y = project(x, stored(name, values), Fusion(), False, level)
         assert y[0].count_nonzero() == 0
         assert y[:, 3].abs().max() < 1e-5
 
@@ -134,14 +125,13 @@ def test_interleaved_rows_hold_what_plain_rows_do(name):
 @pytest.mark.parametrize("count", [1, 4, 9])
 def test_compiled_products_agree(count):
     """The compiler vectorizes these loops itself, and int16 sums must wrap as they do in torch."""
-    names = ("bfloat16", "int8", "int4-256")
-    matrices = [stored(name, noise(200, 288)) for name in names]
+    kinds = [(name, "avx2") for name in ("bfloat16", "int8", "int4-256")]
+    kinds += [(name, "avx512_bf16") for name in ("int8", "int4-256", "a8w4dq") if count > 8]
+    cases = [(name, stored(name, noise(200, 288)), level) for name, level in kinds]
     x = noise(count, 288)
     fusion = Fusion(noise(288).bfloat16(), 1e-5, noise(200).bfloat16(), residual=noise(count, 200))
-    cases = [(name, matrix, False) for name, matrix in zip(names, matrices, strict=True)]
-    cases += [(name, matrix, True) for name, matrix, _ in cases if count > 8 and name in BYTEWISE]
     compiled = torch.compile(
-        lambda x: [project(x, matrix, fusion, vnni=vnni) for _, matrix, vnni in cases],
+        lambda x: [project(x, matrix, fusion, False, level) for _, matrix, level in cases],
         backend=cpu_backend,
         dynamic=False,
     )

@@ -10,10 +10,12 @@ from torchchat.models.decoder import Kernels
 from torchchat.models.machine.devices import cpu_instruction_set
 from torchchat.models.matrix import Fusion, Matrix, project_reference
 from torchchat.quantize.formats import IntegerMatrix
-from torchchat.quantize.kernels.cpu import bytewise, streamed, tiled
+from torchchat.quantize.kernels.cpu import onednn, streamed, tiled
 
 
-def project(x: Tensor, matrix: Matrix, fusion: Fusion, precise: bool = False, vnni: bool = False) -> Tensor:
+def project(
+    x: Tensor, matrix: Matrix, fusion: Fusion, precise: bool = False, instruction_set: str = "default"
+) -> Tensor:
     """Unless `precise`, operands may be rounded about as coarsely as bfloat16 would round them."""
     if isinstance(matrix, IntegerMatrix) and matrix.packing.planes == 2:
         return project_reference(x, matrix, fusion)  # 4-bit groups that are no whole number of words
@@ -23,12 +25,11 @@ def project(x: Tensor, matrix: Matrix, fusion: Fusion, precise: bool = False, vn
             return fusion.after(streamed.multiply(x, matrix, count, precise))
     if precise:
         return fusion.after(tiled.multiply_floats(x, matrix))
-    if vnni and isinstance(matrix, IntegerMatrix) and bytewise.serves(matrix):
-        return fusion.after(bytewise.multiply(x, matrix))
+    if isinstance(matrix, IntegerMatrix) and (product := onednn.product_for(matrix, instruction_set)):
+        return fusion.after(onednn.multiply(x, matrix, product))
     return fusion.after(tiled.multiply_integers(x, matrix))
 
 
-def kernels(precise: bool, kept: bool) -> Kernels:
-    """For this host, as an export is. A checkpoint's own 4 bits, if `kept`, must not be rounded to int8."""
-    vnni = cpu_instruction_set() == "avx512_vnni" and not kept
-    return Kernels(partial(project, precise=precise, vnni=vnni), attend, float32)
+def kernels(precise: bool) -> Kernels:
+    """For this host, as an export is."""
+    return Kernels(partial(project, precise=precise, instruction_set=cpu_instruction_set()), attend, float32)

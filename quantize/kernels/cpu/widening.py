@@ -63,20 +63,38 @@ def as_integers(matrix: Matrix, rows: slice) -> tuple[Tensor, Tensor]:
     return to_int16_pairs(values, step), step
 
 
+def as_bfloat16_columns(matrix: InterleavedMatrix, rows: slice) -> Tensor:
+    """`[columns, rows]`, rounded by hand: Inductor's scalar conversion would keep the loop scalar."""
+    scales, zeros = _groups_across_rows(matrix, rows)
+    offsets = materialize(scales * (zeros + 8))
+    values = (field * scales - offsets for field in _fields_across_rows(matrix, rows))
+    planes = [(each.view(torch.int32) + 0x8000 >> 16).short() for each in values]
+    return torch.cat(planes, dim=2).flatten(0, 3).view(torch.bfloat16)
+
+
 def as_byte_columns(matrix: InterleavedMatrix, rows: slice) -> tuple[Tensor, Tensor]:
     """int8 values `[columns, rows]`, and each row's step. They are worked out in int16, to 1/256 of it."""
-    scales, zeros = (materialize(each.transpose(0, 1)).flatten(1) for each in _int4_groups(matrix, rows))
+    scales, zeros = _groups_across_rows(matrix, rows)
     step = materialize(step_for((scales.abs() * ((zeros + 0.5).abs() + 7.5)).amax(0), LARGEST_BYTE))
-    exact = scales * materialize(256 / step)  # [groups, rows]
+    exact = scales * materialize(256 / step)
+    factors = materialize(exact.round().int().short())
     # The middle of a group's fields is exact, and 128 makes the shift round to the nearest.
-    offsets = (exact * (zeros + 0.5) + exact.round() * 7.5).round() - 128
-    factors, offsets = (
-        materialize(each.int().short())[:, None, None, None] for each in (exact.round(), offsets)
-    )
-    words = materialize(_tiles(matrix.words, rows).transpose(0, 1) ^ SIGN_BIT)
-    words = words.view(matrix.groups, -1, 1, matrix.packing.block // 4, len(step))
-    planes = [((words >> 4 * plane & 15) * factors - offsets >> 8).to(torch.int8) for plane in range(4)]
-    return torch.cat(planes, dim=2).flatten(0, 3), step
+    offsets = materialize((exact * (zeros + 0.5) + exact.round() * 7.5 - 128).round().int().short())
+    planes = [(field * factors - offsets >> 8).to(torch.int8) for field in _fields_across_rows(matrix, rows)]
+    return torch.cat(planes, dim=2).flatten(0, 3), step.flatten()
+
+
+def _groups_across_rows(matrix: InterleavedMatrix, rows: slice) -> list[Tensor]:
+    """Scales and zeros, `[groups, 1, 1, 1, rows]`."""
+    both = _int4_groups(matrix, rows)
+    return [materialize(each.transpose(0, 1)).view(matrix.groups, 1, 1, 1, -1) for each in both]
+
+
+def _fields_across_rows(matrix: InterleavedMatrix, rows: slice) -> list[Tensor]:
+    """Each of a word's four codes plus 8, `[groups, a group's blocks, 1, a block's words, rows]`."""
+    words = materialize(_tiles(matrix.words, rows).transpose(0, 1) ^ SIGN_BIT).flatten(1)
+    words = words.view(matrix.groups, -1, 1, matrix.packing.block // 4, words.shape[1])
+    return [words >> 4 * plane & 15 for plane in range(4)]
 
 
 def _tiles(stored: Tensor, rows: slice) -> Tensor:
