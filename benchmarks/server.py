@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from statistics import median
 from typing import Any
 
@@ -38,7 +38,7 @@ Figures = dict[str, Any]
 
 
 class Parts:
-    def __init__(self, client: Client, args: argparse.Namespace, cli_speed: Callable[[], float]) -> None:
+    def __init__(self, client: Client, args: argparse.Namespace, cli_speed: Any) -> None:
         self._client, self._args, self._cli_speed, self._chance = client, args, cli_speed, random.Random(0)
         self._ids = asyncio.run(client.get("/tokenize", {"prompt": _PROMPT}))["tokens"][1:]
 
@@ -157,7 +157,8 @@ def main() -> int:
     flags = ["--dso-path", args.artifact, "--speculate", "off"]
     pool = ["--max-batch-size", args.max_batch_size] * bool(args.max_batch_size)
     faulty = False
-    with paused_generate(flags, args) as cli_speed, running_server(flags + pool) as client:
+    peer = paused_generate(flags, args) if "single" in args.parts else nullcontext()
+    with peer as cli_speed, running_server(flags + pool) as client:
         print("".join(client.log), end="", file=sys.stderr)
         measures = Parts(client, args, cli_speed)
         for part in args.parts:
