@@ -112,6 +112,7 @@ def _run_workers(jobs: Jobs) -> Iterator[tuple[Program, Compiled]]:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),  # noqa: PTH100
         "TMPDIR": str(jobs.scratch),
+        "AOT_INDUCTOR_ENABLE_LINE_TABLES": "0",  # the sources are not kept
         "TORCHINDUCTOR_CACHE_DIR": str(jobs.scratch / "inductor"),
         "TRITON_CACHE_DIR": str(jobs.scratch / "triton"),
     }

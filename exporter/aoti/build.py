@@ -25,7 +25,6 @@ from torchchat.models.artifact.manifest import Target
 _OPTIONS: dict[str, Any] = {
     "always_keep_tensor_constants": True,  # or small weights would be written into the code
     "aot_inductor.compile_wrapper_opt_level": "O0",  # the wrapper only calls kernels
-    "aot_inductor.enable_line_tables": False,  # for sources that are not kept
     "compile_threads": 1,  # the workers are the parallelism
 }
 _CUDA_OPTIONS = {"aot_inductor.embed_kernel_binary": True, "triton.autotune_pointwise": False}
