@@ -13,8 +13,8 @@ from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
 from torchchat.exporter.aoti.cpu_loops import cpu_loop_tuning
-from torchchat.exporter.aoti.headers import share_headers
 from torchchat.exporter.aoti.patching import replace
+from torchchat.exporter.aoti.prebuilt import share_headers, shared_interface
 from torchchat.exporter.aoti.subroutines import lower_subroutines
 from torchchat.exporter.aoti.triton_kernels import honour_register_limits, remember_kernel_analyses
 from torchchat.exporter.compiled import Compiled, Constant
@@ -110,7 +110,11 @@ def compile_program(program: Traceable, device: torch.device, folder: Path) -> C
         lambda original, wrapper, kind, index, _: original(wrapper, kind, index, names[kind][index]),
     )
     try:
-        with torch.no_grad(), cpu_loop_tuning() if device.type == "cpu" else nullcontext():
+        with (
+            torch.no_grad(),
+            cpu_loop_tuning() if device.type == "cpu" else nullcontext(),
+            shared_interface() if device.type == "cpu" and not owned else nullcontext(),
+        ):
             exported = torch.export.export(program.module, inputs, dynamic_shapes=program.dynamic_shapes)
             built = torch._inductor.aot_compile(exported.module(check_guards=False), inputs, options=options)
     finally:
