@@ -18,6 +18,8 @@ from torchchat.models.machine.devices import current_device
 
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
+_MFD_CLOEXEC = 1
+
 # dlopen knows a library by its name, so a descriptor whose number has been a name is never closed.
 _names: dict[tuple[int, int], str] = {}
 
@@ -76,7 +78,11 @@ def _memory_file(content: bytes) -> str:
 
 
 def _in_memory(content: bytes) -> int:
-    descriptor = os.memfd_create("torchchat-program")
+    # Portable builds of Python, made against an old glibc, have no os.memfd_create.
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"torchchat-program", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(content)
     return descriptor
