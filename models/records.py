@@ -3,12 +3,10 @@
 import reprlib
 from dataclasses import is_dataclass
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
-
-Record = TypeVar("Record")
+from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 
-def read_record(cls: type[Record], stored: object) -> Record:
+def read_record[Record](cls: type[Record], stored: object) -> Record:
     """Raises `TypeError` for a field that is unknown, missing with no default, or of another type."""
     return cast(Record, _read(cls, stored, cls.__name__))
 

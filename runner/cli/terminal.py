@@ -15,16 +15,18 @@ def inert(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
-def prepare_input() -> None:
-    """Turns on line editing in a terminal. Piped text is read as UTF-8, from Windows too."""
-    if sys.stdin.isatty():
-        import readline
+def line_reader() -> Callable[[str], str]:
+    """Like `input`, with line editing in a terminal. Piped text is read as UTF-8, from Windows too."""
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        # Not readline: where Python is built with libedit, each pasted line would be a message.
+        from prompt_toolkit import PromptSession
 
-        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
+        return PromptSession[str]().prompt
     if isinstance(sys.stdin, io.TextIOWrapper):
         # The tokenizer refuses a message with stray bytes, and the chat goes on.
         encoding = sys.stdin.encoding if sys.stdin.isatty() else "utf-8-sig"
         sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
+    return input
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
-from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -15,15 +14,13 @@ from starlette.types import ASGIApp
 
 from torchchat.runner.engine import Engine
 from torchchat.runner.server.answer import Answer
-from torchchat.runner.server.body import Fields, body_limit, parse_body, read_body
+from torchchat.runner.server.body import Body, body_limit, parse_body, read_body
 from torchchat.runner.server.errors import ApiError, json_response
 from torchchat.runner.server.fields import ChatBody, CompletionBody, TokenizeBody
 from torchchat.runner.server.guard import Access, Guard
 from torchchat.runner.server.metrics import Counting
 from torchchat.runner.server.prepare import Preparer
 from torchchat.runner.server.worker import Worker
-
-Prepared = TypeVar("Prepared")
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -98,7 +95,7 @@ class _Api:
     async def metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _prepare(
+    async def _prepare[Fields: Body, Prepared](
         self, request: Request, fields: type[Fields], prepare: Callable[[Fields], Prepared]
     ) -> Prepared:
         data = await read_body(request, self._body_limit)

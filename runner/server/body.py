@@ -1,7 +1,7 @@
 """Reads a request's body within the stated limits, and checks it against its fields."""
 
 import json
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from fastapi import Request
 from pydantic import ValidationError
@@ -10,8 +10,6 @@ from starlette.requests import ClientDisconnect
 from torchchat.runner.server.errors import ApiError
 from torchchat.runner.server.fields import UNSUPPORTED, WITHOUT_EFFECT, Body
 from torchchat.runner.structured.schemas import nests_past
-
-Fields = TypeVar("Fields", bound=Body)
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"The body nests deeper than {MAX_DEPTH} levels. Flatten it."
@@ -38,7 +36,7 @@ async def read_body(request: Request, limit: int) -> bytes:
     return bytes(data)
 
 
-def parse_body(data: bytes, fields: type[Fields]) -> Fields:
+def parse_body[Fields: Body](data: bytes, fields: type[Fields]) -> Fields:
     try:
         body = json.loads(data, parse_constant=_refuse_constant)
     except RecursionError:

@@ -10,10 +10,8 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from torchchat.runner.api import load
@@ -158,6 +156,10 @@ class Terminal:
         before, _, self.unread = self.unread.partition(text.encode())
         return before.decode(errors="replace").replace("\r\n", "\n")  # Ctrl-C may cut a character
 
+    def until_prompt(self):
+        self.until("\x1b[?2004h")  # bracketed paste is turned on once for each line, which is drawn often
+        self.until("User:")
+
 
 @pytest.fixture
 def terminal(folder):
@@ -168,7 +170,7 @@ def terminal(folder):
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a test run in the background inherits an ignored one
 
     command = [sys.executable, LAUNCHER, *arguments(folder, "--max-seq-length", "100000")]
-    environment = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull, "LC_ALL": "C.UTF-8"}
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "LC_ALL": "C.UTF-8"}
     with subprocess.Popen(command, preexec_fn=attach, env=environment) as process:
         os.close(theirs)
         try:
@@ -182,28 +184,25 @@ def test_a_terminal_has_line_editing_ctrl_c_and_ctrl_d(terminal, transcript):
     screen, process = terminal
 
     def answer_starts_as_that_to(message, keys):
-        screen.until("User: ")
+        screen.until_prompt()
         screen.type(keys)
         start = transcript(message, tokens=20).partition("Model: ")[2].removesuffix("\n")
         screen.until("Model: ")
         assert screen.until(start.replace("\n", "\r\n")) == ""
         screen.type("\x03")  # the answer would otherwise go on for 100,000 tokens
         screen.until("Stopped.")
-        screen.until("User: ")
+        screen.until_prompt()
         screen.type("/clear\r")
         screen.until("forgotten")
 
     answer_starts_as_that_to("naïve", "naïeX\x7f\x1b[Dv\r")  # backspace, and left
     answer_starts_as_that_to("naïve", "\x1b[A\x1b[A\r")  # up, twice
     answer_starts_as_that_to("two\nlines", "\x1b[200~two\rlines\x1b[201~\r")  # pasted
-    screen.until("User: ")
+    screen.until_prompt()
     screen.type("half a thought")
     screen.until("thought")
-    # Python's readline notices a signal only while it waits for a key.
-    while psutil.Process(process.pid).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
-        time.sleep(0.01)
     screen.type("\x03")
     screen.until("Ctrl-D leaves")
-    screen.until("User: ")
+    screen.until_prompt()
     screen.type("\x04")
     assert process.wait(PATIENCE_S) == 0

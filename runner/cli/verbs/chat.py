@@ -9,7 +9,7 @@ from dataclasses import asdict
 from torchchat.models.errors import TorchchatError
 from torchchat.runner.cli.flags.common import sampling_settings
 from torchchat.runner.cli.loading import load_model
-from torchchat.runner.cli.terminal import inert, on_interrupt, prepare_input
+from torchchat.runner.cli.terminal import inert, line_reader, on_interrupt
 from torchchat.runner.conversation import Conversation, Dropped, check_template
 from torchchat.runner.engine import Completion, Piece
 
@@ -28,7 +28,6 @@ def run(args: argparse.Namespace) -> int:
 
     conversation = start(args.system_prompt)
     model.warm_up(model.request("Hello", apply_chat_template=True))
-    prepare_input()
     piped = not sys.stdin.isatty()
     if not piped:
         _note(_HELP)
@@ -60,16 +59,17 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _lines(piped: bool) -> Iterator[str]:
+    read_line = line_reader()
     while True:
         try:
-            line = input(_USER)
+            line = read_line(_USER)
         except EOFError:
             print()
             return
         except KeyboardInterrupt:
             if piped:
                 raise
-            _note("\n/bye or Ctrl-D leaves.")
+            _note("/bye or Ctrl-D leaves.")
             continue
         if piped:
             print(inert(line), flush=True)
