@@ -3,7 +3,8 @@ VENV ?= .venv
 MODEL ?= smollm2
 PROMPT ?= Once upon a time,
 
-TORCH := torch==2.13.0
+# It has no build for Python 3.15, which takes the latest torch.
+TORCH := "torch==2.13.0; python_version < '3.15'"
 # Real tokenizers for the tests, kept apart: transformers behaves differently when it can import them.
 MAKERS := llama-models==0.3.0 mistral-common==1.13.1
 BIN := $(VENV)/bin

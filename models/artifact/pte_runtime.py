@@ -15,27 +15,33 @@ from torch.torch_version import TorchVersion
 from torchchat.models.artifact.routes import PTE
 from torchchat.models.errors import TorchchatError
 
-_RELEASE = "1.4.1"  # as in pyproject.toml: private APIs are used
-_OLDEST_TORCH = "2.13.0a0"  # that this release admits
+# Private APIs are used, so only tested releases are admitted, here and in pyproject.toml.
+_NATIVE_MODULES = {"1.4.1": "_portable_lib", "1.7.0": "_C"}
+_OLDEST_TORCH = "2.13.0a0"  # that any of them admits
 
 
 def require_executorch() -> None:
     if TorchVersion(torch.__version__) < _OLDEST_TORCH:
         raise TorchchatError(
-            f"ExecuTorch {_RELEASE} needs torch 2.13 or later, and this is torch {torch.__version__}. "
-            "Install both: pip install 'torch>=2.13' 'torchchat[executorch]'."
+            f"ExecuTorch needs torch 2.13 or later, and this is torch {torch.__version__}. "
+            "In torchchat's folder, run: pip install 'torch>=2.13' '.[executorch]'"
         )
     PTE.require("executorch")
-    if (installed := metadata.version("executorch")).partition("+")[0] != _RELEASE:
+    if _release() not in _NATIVE_MODULES:
         raise TorchchatError(
-            f"A .pte needs executorch {_RELEASE}, not {installed}. Run: pip install executorch=={_RELEASE}"
+            f"A .pte needs executorch 1.4.1 or 1.7.0, not {_release()}. "
+            "Run: pip install executorch==1.4.1 beside torch 2.13, or executorch==1.7.0 beside torch 2.16."
         )
+
+
+def _release() -> str:
+    return metadata.version("executorch").partition("+")[0]
 
 
 @cache
 def bindings() -> Any:
     """The native module, with the attention kernels. Its public wrapper imports the compiler, for seconds."""
-    module = import_module("executorch.extension.pybindings._portable_lib")
+    module = import_module(f"executorch.extension.pybindings.{_NATIVE_MODULES[_release()]}")
     extensions = Path(str(module.__file__)).parents[1]
     torch.ops.load_library(str(next(extensions.glob("llm/custom_ops/*custom_ops_aot_lib.*"))))
     return module

@@ -32,8 +32,8 @@ class Route:
     def require(self, *packages: str) -> None:
         if missing := [name for name in packages if find_spec(name) is None]:
             raise TorchchatError(
-                f"{self.title} needs {', '.join(missing)}. Install the extra: "
-                f"pip install 'torchchat[{self.extra}]', or in a checkout '.[{self.extra}]'."
+                f"{self.title} needs {', '.join(missing)}. "
+                f"In torchchat's folder, run: pip install '.[{self.extra}]'"
             )
 
 

@@ -28,7 +28,8 @@ def load_tasks(
     """Names are of tasks, groups or tags, and may be joined by commas. Their data sets are downloaded."""
     if find_spec("lm_eval") is None:
         raise TorchchatError(
-            "Tasks need lm-eval: pip install 'torchchat[eval]'. `eval --text FILE` works without it."
+            "Tasks need lm-eval, which `eval --text FILE` does not. "
+            "In torchchat's folder, run: pip install '.[eval]'"
         )
     from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 

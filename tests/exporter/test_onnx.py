@@ -214,9 +214,9 @@ def test_what_cannot_be_served_is_refused_before_the_model_is_sought(options, me
 
 def test_a_missing_extra_is_named(standard, tmp_path, monkeypatch):
     monkeypatch.setattr(routes, "find_spec", lambda name: None)
-    with pytest.raises(TorchchatError, match=r"torchchat\[onnx\]"):
+    with pytest.raises(TorchchatError, match=r"install '\.\[onnx\]"):
         export(tmp_path / "absent", output_onnx_path=tmp_path / "model.onnx")
-    with pytest.raises(TorchchatError, match=r"torchchat\[onnx\]"):
+    with pytest.raises(TorchchatError, match=r"install '\.\[onnx\]"):
         load(standard)
 
 

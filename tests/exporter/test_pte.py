@@ -130,9 +130,10 @@ import sys
 from torchchat.runner.cli.main import main
 main(["inspect", sys.argv[1]])
 assert "torch" not in sys.modules
+from torchchat.models.artifact.pte_runtime import bindings
 main(["generate", "--pte-path", sys.argv[1], "--max-new-tokens", "2", "--threads", "3", "--json"])
 assert not [name for name in sys.modules if name.startswith(("torchchat.exporter", "executorch.exir"))]
-assert sys.modules["executorch.extension.pybindings._portable_lib"]._threadpool_get_thread_count() == 3
+assert bindings()._threadpool_get_thread_count() == 3
 """
 
 
@@ -201,7 +202,7 @@ def test_a_tied_embedding_must_suit_the_head(wide_folder, tmp_path):
     ("owner", "name", "value", "message"),
     [
         (torch, "__version__", "2.11.0+cpu", "torch>=2.13"),
-        (routes, "find_spec", lambda _: None, r"torchchat\[executorch\]"),
+        (routes, "find_spec", lambda _: None, r"install '\.\[executorch\]"),
         (pte_runtime.metadata, "version", lambda _: "1.3.0", "executorch==1.4.1"),
     ],
     ids=["torch", "missing", "release"],

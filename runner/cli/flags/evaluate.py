@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--reference-device", metavar="DEVICE", help="where the reference runs (as --device)")
     add("--max-perplexity", type=_threshold, metavar="X", help="exit 1 if perplexity is above X")
     add("--max-kl", type=_threshold, metavar="X", help="exit 1 if the mean KL is above X")
-    add = parser.add_argument_group("on lm-eval's tasks, which need torchchat[eval]").add_argument
+    add = parser.add_argument_group("on lm-eval's tasks, which need the eval extra").add_argument
     add("--tasks", nargs="+", action="extend", metavar="NAME", help="tasks, groups or tags (wikitext)")
     add("--include-path", metavar="FOLDER", help="a folder of your own task files")
     add("--num-fewshot", type=int, metavar="N", help="examples before each question (the task's own)")

@@ -138,4 +138,4 @@ def test_what_cannot_be_scored_is_refused(run_eval, folder, tiny_artifact, damag
 
 def test_a_missing_extra_is_refused_before_the_model_loads(run_eval, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    assert "torchchat[eval]" in run_eval("./no-such-model", status=2)[1]
+    assert "install '.[eval]'" in run_eval("./no-such-model", status=2)[1]
