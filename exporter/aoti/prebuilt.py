@@ -33,7 +33,7 @@ def share_headers() -> None:
 def shared_interface() -> Iterator[None]:
     """Links the interface in. Not for a program that maps weights: a macro changes its interface."""
     interface = _INTERFACE.read_text()
-    write_header = cpp_wrapper_cpu.CppWrapperCpu.write_header
+    write_header: Any = cpp_wrapper_cpu.CppWrapperCpu.write_header
 
     def write_header_alone(wrapper: Any) -> None:
         replace(

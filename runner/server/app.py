@@ -14,9 +14,9 @@ from starlette.types import ASGIApp
 
 from torchchat.runner.engine import Engine
 from torchchat.runner.server.answer import Answer
-from torchchat.runner.server.body import Body, body_limit, parse_body, read_body
+from torchchat.runner.server.body import body_limit, parse_body, read_body
 from torchchat.runner.server.errors import ApiError, json_response
-from torchchat.runner.server.fields import ChatBody, CompletionBody, TokenizeBody
+from torchchat.runner.server.fields import Body, ChatBody, CompletionBody, TokenizeBody
 from torchchat.runner.server.guard import Access, Guard
 from torchchat.runner.server.metrics import Counting
 from torchchat.runner.server.prepare import Preparer
