@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from torchchat.models.errors import TorchchatError
 from torchchat.models.sources.aliases import STORIES_REPO, STORIES_TOKENIZER_REPO, find_known_model
@@ -51,7 +51,7 @@ def fetch_model(
 def _reaching(repo: str, first_file: str, token: str | None) -> Iterator[None]:
     try:
         # This fails at once when the Hub is down, where a download would retry for half a minute.
-        get_hf_file_metadata(hf_hub_url(repo, first_file), token=token)
+        get_hf_file_metadata(hf_hub_url(repo, first_file), token=token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         yield
     except TorchchatError:
         raise

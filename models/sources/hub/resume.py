@@ -22,7 +22,7 @@ def fetch_resumably(url: str, token: str | None, scratch: Path, place: Callable[
     """
     if constants.HF_XET_HIGH_PERFORMANCE:  # the user asked for the client's parallel transfer
         return
-    remote = get_hf_file_metadata(url, token=token)
+    remote = get_hf_file_metadata(url, token=token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     digest, size = remote.etag or "", remote.size or 0
     if not re.fullmatch("[0-9a-f]{64}", digest) or not 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
         return
