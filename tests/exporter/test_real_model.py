@@ -47,10 +47,9 @@ def test_greedy_tokens_are_transformers(mode, greedy, exported):
 def test_int8_arithmetic_stays_near_the_twin_on_real_activations():
     """They have outliers, which tiny random models lack. The kernels run uncompiled, so on any host."""
     ids = AutoTokenizer.from_pretrained(MODEL).encode(CORPUS * 2)[:64]
+    reference = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     with torch.no_grad():
-        exact = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(torch.tensor([ids])).logits[
-            0
-        ]
+        exact = reference(torch.tensor([ids])).logits[0]
     backend = load("smollm2", device="cpu", dtype="fp32", quantize="int8", max_seq_length=64).engine.backend
 
     def divergence():
