@@ -12,6 +12,7 @@ from torchchat.models.attention.cache import LayerCache, Placement, split_heads
 from torchchat.models.attention.reference import mix_values
 from torchchat.models.attention.rule import AttentionRule, soft_cap
 from torchchat.models.compiling.materialize import materialize
+from torchchat.models.compiling.splitting import equal_parts
 
 FEW_TOKENS = 8  # up to here, a pass waits for memory and not for arithmetic
 _HEADS_TOGETHER = 4
@@ -93,7 +94,7 @@ def _streamed(
         scores = [each.where(visible, -math.inf) for each in scores]
     weights = [(each - each.amax(-1, keepdim=True)).exp() for each in scores]
     # Fused into one loop, the parts' sums take in a whole value at each step.
-    parts = values.chunk(math.gcd(head_dim, 4), dim=-1)
+    parts = values.chunk(equal_parts(head_dim, 4), dim=-1)
     attended = [
         torch.cat([(each[..., None] * part).sum(-2) for part in parts], dim=-1) / each.sum(-1, keepdim=True)
         for each in weights

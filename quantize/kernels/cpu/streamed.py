@@ -4,7 +4,6 @@ A matrix is cut into bands of rows, and Inductor fuses the sums of all bands and
 That gives independent accumulators, and several streams, which a core reads faster than one.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -12,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchchat.models.compiling.materialize import materialize
+from torchchat.models.compiling.splitting import equal_parts
 from torchchat.models.matrix import Matrix
 from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.formats.interleaved import InterleavedMatrix
@@ -100,7 +100,7 @@ def _int4(x: Tensor, matrix: InterleavedMatrix, precise: bool) -> Tensor:
     factors = materialize((planes - 16 * F.pad(planes[:, :, :3], (0, 0, 1, 0))).int().short())[..., None]
     excess = materialize(8 * planes[:, :, :3].sum((2, 3)).int())[..., None]  # the low fields hold code + 8
 
-    bands = math.gcd(len(matrix.words), _MOST_BANDS, max(1, _INT4_ACCUMULATORS // count))
+    bands = equal_parts(len(matrix.words), min(_MOST_BANDS, max(1, _INT4_ACCUMULATORS // count)))
     sums = []
     for token in range(count):
         for band in matrix.words.unflatten(1, (runs.shape[1], -1)).chunk(bands):

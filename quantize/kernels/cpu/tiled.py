@@ -1,12 +1,11 @@
 """Products with many tokens, which wait for arithmetic: `[tokens, columns]` to `[tokens, rows]`."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchchat.models.compiling.materialize import materialize
+from torchchat.models.compiling.splitting import equal_parts
 from torchchat.models.matrix import Matrix
 from torchchat.quantize.formats import FloatMatrix, IntegerMatrix
 from torchchat.quantize.kernels.cpu.fixed_point import (
@@ -50,9 +49,9 @@ def _products(tokens: Tensor, token_steps: Tensor, weights: Tensor, row_steps: T
 
     Inductor fuses the sums into one loop nest: panels, token tiles, a panel's rows, columns.
     """
-    bands = math.gcd(len(weights), _TILE_ROWS)
+    bands = equal_parts(len(weights), _TILE_ROWS)
     fitting = max(1, _PANEL_BYTES // (bands * weights.shape[1] * weights.itemsize))
-    height = math.gcd(len(weights) // bands, 16, 1 << fitting.bit_length() - 1)
+    height = equal_parts(len(weights) // bands, min(16, 1 << fitting.bit_length() - 1))
     panels = weights.unflatten(0, (-1, 1, bands, height)).unbind(2)
     sums = [dot(rows, token[:, None]) for token in tokens.unbind(1) for rows in panels]
     ordered = torch.cat(sums, dim=2).unflatten(2, (_TILE_TOKENS, -1)).permute(1, 2, 0, 3)
