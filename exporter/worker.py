@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +31,17 @@ def _die_with_parent() -> None:
 
 
 def main() -> None:
+    """Ends without tearing torch down, which takes seconds and buries an error under reports of leaks."""
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    try:
+        _compile_unclaimed()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _compile_unclaimed() -> None:
     from torchchat.exporter.aoti import build
     from torchchat.exporter.views import traceable
 
@@ -49,4 +60,3 @@ def main() -> None:
         build.compile_program(view, jobs.device, folder).save(folder / "entry")
         (folder / "entry").replace(entry)
         torch.cuda.empty_cache()  # the workers share one GPU
-    os._exit(0)  # tearing torch down takes seconds

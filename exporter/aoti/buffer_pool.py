@@ -1,6 +1,5 @@
 """Gives a CPU program's small buffers one allocation."""
 
-import math
 from typing import Any
 
 from torch._inductor import ir
@@ -15,6 +14,8 @@ from torch._inductor.codegen.wrapper import (
     ReuseLine,
 )
 from torch._inductor.virtualized import V
+
+from torchchat.models.alignment import round_up
 
 _LARGEST_POOLED_BUFFER = 1 << 20  # bytes
 
@@ -40,7 +41,7 @@ def pool_small_buffers(plan_reuse: Any, wrapper: Any) -> None:
         if isinstance(line, AllocateLine) and name not in tensors:
             count = shape_env.bound_sympy(V.graph.get_allocation_storage_size(line.node)).upper
             if (size := count * line.node.get_dtype().itemsize) <= _LARGEST_POOLED_BUFFER:
-                offsets[name], total = total, total + 64 * math.ceil(size / 64)
+                offsets[name], total = total, total + round_up(size, 64)
         elif isinstance(line, ReuseLine) and name in offsets:
             offsets[line.reused_as.get_name()] = offsets[name]
         elif isinstance(line, ReinterpretLine) and name in offsets:  # a part of a concatenation

@@ -1,6 +1,5 @@
 """Compiles one program. `prepare` changes torch for the whole process, so only a compile worker calls it."""
 
-import math
 import shlex
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,6 +18,7 @@ from torchchat.exporter.aoti.subroutines import lower_subroutines
 from torchchat.exporter.aoti.triton_kernels import honour_register_limits, remember_kernel_analyses
 from torchchat.exporter.compiled import Compiled, Constant
 from torchchat.exporter.views import Traceable
+from torchchat.models.alignment import round_up
 from torchchat.models.artifact.library import CLOSING_MARK, with_tail
 from torchchat.models.artifact.manifest import Target
 
@@ -92,7 +92,7 @@ def compile_program(program: Traceable, device: torch.device, folder: Path) -> C
             name = graph.dynamo_flat_name_to_original_fqn.get(key, graph.allocated_constant_name[key])
             assert name in owned, f"{name} is a constant of the compiler's own, which export does not store"
             alignment = 1 if device.type == "cuda" else _CPU_CONSTANT_ALIGNMENT
-            constants.append(Constant(name, offset, math.ceil(tensor.nbytes / alignment) * alignment))
+            constants.append(Constant(name, offset, round_up(tensor.nbytes, alignment)))
             offset += constants[-1].size
         with config.patch(
             {"aot_inductor.package_constants_in_so": False, "aot_inductor.force_mmap_weights": True}

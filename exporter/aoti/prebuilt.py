@@ -2,8 +2,9 @@
 
 import fcntl
 import hashlib
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -72,7 +73,7 @@ def _precompiled(_: Any, header: str, __: str, **settings: Any) -> str | None:
 
 
 def _kept(name: str, code: str, options: CppTorchDeviceOptions, locking: int) -> tuple[Path, Path]:
-    """The source file and what it compiles to, built now if the cache lacks them."""
+    """The source file and what it compiles to, built now if the cache lacks sound ones."""
     command = CppBuilder(name=name, sources=name, BuildOption=options).get_command_line()
     compiler = get_compiler_version_info(options.get_compiler())
     identity = repr((code, command, compiler, torch.__version__, torch.version.git_version))
@@ -80,11 +81,23 @@ def _kept(name: str, code: str, options: CppTorchDeviceOptions, locking: int) ->
     builder = CppBuilder(name=f"{source}.partial", sources=str(source), BuildOption=options)
     partial = Path(builder.get_target_file_path())  # its suffix is the compiler's
     built = partial.with_stem(source.name)
+    seal = source.with_suffix(".crc")
+
+    def checksum() -> str:
+        return str(zlib.crc32(built.read_bytes(), zlib.crc32(source.read_bytes())))
+
+    def sound() -> bool:
+        """A damaged object could link, and would then spoil every program that the cache keeps."""
+        with suppress(FileNotFoundError):
+            return seal.read_bytes() == checksum().encode()
+        return False
+
     with source.with_suffix(".lock").open("w") as lock:
-        if not (source.exists() and built.exists()):
+        if not sound():
             fcntl.flock(lock, locking)
-        if not (source.exists() and built.exists()):  # or the worker that held the lock has built it
-            source.write_text(code)
-            builder.build()
-            partial.replace(built)
+            if not sound():  # or the worker that held the lock has built it
+                source.write_text(code)
+                builder.build()
+                partial.replace(built)
+                seal.write_text(checksum())
     return source, built

@@ -10,6 +10,7 @@ from executorch.exir import schema
 from executorch.exir._serialize._program import PTEFile, _insert_flatbuffer_header, serialize_pte_binary
 
 from torchchat.exporter.pte.products import NamedData, content_key
+from torchchat.models.alignment import round_up
 from torchchat.models.artifact.pte_file import EXTENDED_HEADER, EXTENDED_MARK, trailer
 
 _ALIGNMENT = 128
@@ -23,7 +24,7 @@ def write_program(file: BinaryIO, program: Any, named_data: NamedData, payload: 
         nonlocal end
         if key not in pieces:
             pieces[key] = end, data
-            end = _aligned(end + len(data))
+            end = round_up(end + len(data), _ALIGNMENT)
         return pieces[key][0]
 
     offsets = [place(content_key(each.storage), each.storage) for each in program.constant_buffer]
@@ -35,7 +36,7 @@ def write_program(file: BinaryIO, program: Any, named_data: NamedData, payload: 
 
     flatbuffer = bytes(serialize_pte_binary(PTEFile(program)))
     size = len(flatbuffer) + EXTENDED_HEADER.size
-    start = _aligned(size)
+    start = round_up(size, _ALIGNMENT)
     header = EXTENDED_HEADER.pack(EXTENDED_MARK, EXTENDED_HEADER.size, size, start, end)
     file.write(front := _insert_flatbuffer_header(flatbuffer, r"ET\d\d", header))
     for offset, content in pieces.values():
@@ -43,7 +44,3 @@ def write_program(file: BinaryIO, program: Any, named_data: NamedData, payload: 
         file.write(content)
     file.seek(start + end)
     file.write(trailer(front, payload))
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT

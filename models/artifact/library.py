@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from torchchat.models.alignment import round_up
 from torchchat.models.artifact.manifest import FORMAT_VERSION
 from torchchat.models.artifact.payload import (
     LARGEST_PAYLOAD,
@@ -38,7 +39,7 @@ class Parts(NamedTuple):
 
 
 def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def front_matter(elf: bytes, payload: bytes, tail_size: int) -> bytes:

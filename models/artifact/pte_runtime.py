@@ -13,7 +13,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from torchchat.models.artifact.routes import PTE
-from torchchat.models.errors import TorchchatError
+from torchchat.models.errors import TorchchatError, how_to_install
 
 # Private APIs are used, so only tested releases are admitted, here and in pyproject.toml.
 _NATIVE_MODULES = {"1.4.1": "_portable_lib", "1.7.0": "_C"}
@@ -24,12 +24,12 @@ def require_executorch() -> None:
     if TorchVersion(torch.__version__) < _OLDEST_TORCH:
         raise TorchchatError(
             f"ExecuTorch needs torch 2.13 or later, and this is torch {torch.__version__}. "
-            "In torchchat's folder, run: pip install 'torch>=2.13' '.[executorch]'"
+            f"{how_to_install('executorch')} 'torch>=2.13'"
         )
     PTE.require("executorch")
     if _release() not in _NATIVE_MODULES:
         raise TorchchatError(
-            f"A .pte needs executorch 1.4.1 or 1.7.0, not {_release()}. "
+            f"A .pte needs executorch {' or '.join(_NATIVE_MODULES)}, not {_release()}. "
             "Run: pip install executorch==1.4.1 beside torch 2.13, or executorch==1.7.0 beside torch 2.16."
         )
 

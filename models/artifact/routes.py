@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from torchchat.models.errors import TorchchatError
+from torchchat.models.errors import TorchchatError, how_to_install
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,7 @@ class Route:
     def require(self, *packages: str) -> None:
         if missing := [name for name in packages if find_spec(name) is None]:
             raise TorchchatError(
-                f"{self.title} needs {', '.join(missing)}. "
-                f"In torchchat's folder, run: pip install '.[{self.extra}]'"
+                f"{self.title} needs {', '.join(missing)}. {how_to_install(self.extra or '')}"
             )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchchat.models.alignment import round_up
 from torchchat.models.sampling.row import Row
 
 _WIDTHS = (4, 3, 1, 1, 1)  # real settings, integer settings, tokens, positions, slots
@@ -27,7 +28,7 @@ class DeviceRows:
     """A step's rows on a device. Their small fields are views of one tensor, which one copy fills."""
 
     def __init__(self, size: int, vocab_size: int, context_length: int, device: torch.device) -> None:
-        self._stride = -(-size // 4) * 4  # kernels take each field to start at a multiple of 16 bytes
+        self._stride = round_up(size, 4)  # kernels take each field to start at a multiple of 16 bytes
         self._packed = torch.zeros(self._stride * sum(_WIDTHS), dtype=torch.int32, device=device)
         reals, integers, tokens, positions, slots = (field[:size] for field in self._fields(self._packed))
         seen = torch.zeros(size, vocab_size, dtype=torch.int8, device=device)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchchat.models.alignment import round_up
 from torchchat.models.matrix import Matrix, weight
 from torchchat.quantize.methods.rounding import Quantized, spanning_grid, stack_rows
 from torchchat.quantize.methods.search import search_grid
@@ -41,7 +42,7 @@ class IntegerMatrix(Matrix):
         super().__init__(rows, columns)
         self.packing = packing
         whole_row = group_size == 0 or group_size >= columns
-        self.padded_columns = _round_up(columns, math.lcm(packing.block, 1 if whole_row else group_size))
+        self.padded_columns = round_up(columns, math.lcm(packing.block, 1 if whole_row else group_size))
         self.group_size = self.padded_columns if whole_row else group_size
         self.groups = self.padded_columns // self.group_size
         self.words = weight(rows, self.padded_columns // packing.planes, dtype=packing.word)
@@ -93,7 +94,3 @@ class IntegerMatrix(Matrix):
 
 def block_rows(values: Tensor) -> int:
     return max(1, _BLOCK_VALUES[values.device.type] // values.shape[1])
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

@@ -15,18 +15,38 @@ def inert(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
-def line_reader() -> Callable[[str], str]:
-    """Like `input`, with line editing in a terminal. Piped text is read as UTF-8, from Windows too."""
-    if sys.stdin.isatty() and sys.stdout.isatty():
-        # Not readline: where Python is built with libedit, each pasted line would be a message.
-        from prompt_toolkit import PromptSession
-
-        return PromptSession[str]().prompt
+def line_reader(label: str) -> Callable[[], str]:
+    """Like `input`, but stdout gets each line too. A pipe is read as UTF-8, from Windows too."""
+    if sys.stdin.isatty():
+        return _line_editor(label)
     if isinstance(sys.stdin, io.TextIOWrapper):
         # The tokenizer refuses a message with stray bytes, and the chat goes on.
-        encoding = sys.stdin.encoding if sys.stdin.isatty() else "utf-8-sig"
-        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
-    return input
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+
+    def read() -> str:
+        print(inert(line := input(label)), flush=True)
+        return line
+
+    return read
+
+
+def _line_editor(label: str) -> Callable[[], str]:
+    # Not readline: where Python is built with libedit, each pasted line would be a message.
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    redirected = not sys.stdout.isatty()
+    session = PromptSession[str](
+        label, output=create_output(always_prefer_tty=True), erase_when_done=redirected
+    )
+
+    def read() -> str:
+        line = session.prompt()
+        if redirected:
+            print(label + inert(line), flush=True)
+        return line
+
+    return read
 
 
 @contextmanager

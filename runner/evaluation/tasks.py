@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from torchchat.models.errors import TorchchatError
+from torchchat.models.errors import TorchchatError, how_to_install
 from torchchat.runner.api import Model
 from torchchat.runner.evaluation.limits import check_limit, choose_window
 
@@ -28,8 +28,7 @@ def load_tasks(
     """Names are of tasks, groups or tags, and may be joined by commas. Their data sets are downloaded."""
     if find_spec("lm_eval") is None:
         raise TorchchatError(
-            "Tasks need lm-eval, which `eval --text FILE` does not. "
-            "In torchchat's folder, run: pip install '.[eval]'"
+            f"Tasks need lm-eval, which `eval --text FILE` does not. {how_to_install('eval')}"
         )
     from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 

@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -161,15 +162,17 @@ class Terminal:
         self.until("User:")
 
 
-@pytest.fixture
-def terminal(folder):
+@contextmanager
+def in_terminal(folder, *flags, stdout=None):
     ours, theirs = pty.openpty()
 
     def attach():
         os.login_tty(theirs)
+        if stdout:
+            os.dup2(os.open(stdout, os.O_WRONLY | os.O_CREAT), 1)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a test run in the background inherits an ignored one
 
-    command = [sys.executable, LAUNCHER, *arguments(folder, "--max-seq-length", "100000")]
+    command = [sys.executable, LAUNCHER, *arguments(folder, *flags)]
     environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "LC_ALL": "C.UTF-8"}
     with subprocess.Popen(command, preexec_fn=attach, env=environment) as process:
         os.close(theirs)
@@ -178,6 +181,22 @@ def terminal(folder):
         finally:
             process.kill()
             os.close(ours)
+
+
+@pytest.fixture
+def terminal(folder):
+    with in_terminal(folder, "--max-seq-length", "100000") as both:
+        yield both
+
+
+def test_a_file_gets_the_transcript_of_what_is_typed(folder, transcript, tmp_path):
+    with in_terminal(folder, "--max-new-tokens", "4", stdout=tmp_path / "log") as (screen, process):
+        screen.until_prompt()
+        screen.type("Hello\r")
+        screen.until_prompt()
+        screen.type("\x04")
+        assert process.wait(PATIENCE_S) == 0
+    assert (tmp_path / "log").read_text() == transcript("Hello", tokens=4) + "\n"
 
 
 def test_a_terminal_has_line_editing_ctrl_c_and_ctrl_d(terminal, transcript):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchchat.models.alignment import round_up
 from torchchat.models.compiling.materialize import materialize
 from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.formats.interleaved import InterleavedMatrix
@@ -30,8 +31,7 @@ def product_for(matrix: IntegerMatrix, instruction_set: str) -> Product | None:
 def multiply(x: Tensor, matrix: IntegerMatrix, product: Product) -> Tensor:
     """`[tokens, columns]` to `[tokens, rows]`."""
     count = x.shape[0]
-    padded = (count + _TOKEN_MULTIPLE - 1) // _TOKEN_MULTIPLE * _TOKEN_MULTIPLE
-    parts = product(materialize(pad_to(x, padded, matrix.padded_columns)))
+    parts = product(materialize(pad_to(x, round_up(count, _TOKEN_MULTIPLE), matrix.padded_columns)))
     return torch.cat(parts, dim=-1).narrow(0, 0, count)[:, : matrix.rows]
 
 

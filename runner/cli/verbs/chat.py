@@ -59,10 +59,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _lines(piped: bool) -> Iterator[str]:
-    read_line = line_reader()
+    read_line = line_reader(_USER)
     while True:
         try:
-            line = read_line(_USER)
+            line = read_line()
         except EOFError:
             print()
             return
@@ -71,8 +71,6 @@ def _lines(piped: bool) -> Iterator[str]:
                 raise
             _note("/bye or Ctrl-D leaves.")
             continue
-        if piped:
-            print(inert(line), flush=True)
         yield line
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchchat.models.alignment import round_up
 from torchchat.models.errors import TorchchatError
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -48,7 +49,7 @@ class _Parser:
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1:
             raise ValueError(f"its alignment is {alignment!r}")
-        start = -(-self._position // alignment) * alignment
+        start = round_up(self._position, alignment)
         return metadata, {name: t._replace(offset=start + t.offset) for name, t in tensors.items()}
 
     def _tensor(self) -> TensorHeader:
