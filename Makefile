@@ -8,6 +8,8 @@ TORCH := "torch==2.13.0; python_version < '3.15'"
 # Real tokenizers for the tests, kept apart: transformers behaves differently when it can import them.
 MAKERS := llama-models==0.3.0 mistral-common==1.13.1
 BIN := $(VENV)/bin
+# pip leaves bytecode to the first import. If that could not keep it, each process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint pytest install-test
 
