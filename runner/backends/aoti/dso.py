@@ -15,10 +15,16 @@ from torchchat.runner.backends.aoti.graph_drawing import GraphDrawer
 from torchchat.runner.backends.aoti.native import StockProgram
 from torchchat.runner.backends.aoti.programs import Programs
 from torchchat.runner.backends.base import Backend
-from torchchat.runner.backends.host_memory import keep_freed_memory, use_huge_pages
+from torchchat.runner.backends.host_memory import heap_for_model, return_freed_memory, use_huge_pages
 
 # A GPU pass costs about as much as this many more tokens would, for reading the weights.
 _PASS_COST_IN_TOKENS = 192
+
+
+class _StockInHeap(StockProgram):
+    def __del__(self) -> None:
+        vars(self).clear()  # frees the weights
+        return_freed_memory()
 
 
 class DsoBackend(Backend):
@@ -29,10 +35,12 @@ class DsoBackend(Backend):
         manifest = artifact.manifest
         super().__init__(manifest.model, device_for(artifact, device))
         require_model_memory(self.device, manifest.model.weight_bytes, manifest.model.cache_bytes)
-        self.stock = StockProgram(artifact, self.device)
         if self.device.type == "cpu":
-            keep_freed_memory()
-            use_huge_pages(self.stock.tensors.values())
+            with heap_for_model(manifest.model.weight_bytes + manifest.model.cache_bytes):
+                self.stock: StockProgram = _StockInHeap(artifact, self.device)
+            use_huge_pages(self.stock.tensors.values())  # a thread with a heap of its own got small ones
+        else:
+            self.stock = StockProgram(artifact, self.device)
         self._programs = Programs(artifact, self.stock.tensors, self.device)
         self._chained_prefix = manifest.chained_kernel_prefix
         self._block_sizes = tuple(sorted(self._programs.block_sequences))
