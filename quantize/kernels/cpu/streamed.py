@@ -17,7 +17,7 @@ from torchchat.quantize.formats import IntegerMatrix
 from torchchat.quantize.formats.interleaved import InterleavedMatrix
 from torchchat.quantize.kernels.cpu.fixed_point import dot, length, pad_to, spaced, step_for
 
-_MOST_BANDS, _TILE_TOKENS, _TILE_ACCUMULATORS, _INT4_ACCUMULATORS = 4, 4, 12, 8
+_MOST_BANDS, _TILE_TOKENS, _ACCUMULATORS = 4, 4, 8
 # Codes reach -8, and rounding adds up to a half for each of a run's columns: 8 * (4030 + 128 / 2) < 2^15.
 _RUN_MAGNITUDE = 4030
 
@@ -51,11 +51,11 @@ def _round(x: Tensor, step_of: Callable[[Tensor], Tensor], precise: bool) -> tup
 def _in_tiles(stored: Tensor, tokens: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """`product` of each token with each row: `[count, rows, ...]`.
 
-    A tile is up to four tokens by as many bands as leave it 12 accumulators. Further tokens follow on the
+    A tile is up to four tokens by as many bands as leave it 8 accumulators. Further tokens follow on the
     same rows, which are in the cache by then. Where the bands do not divide the rows, the last overlaps.
     """
     rows, together = len(stored), min(len(tokens), _TILE_TOKENS)
-    height = -(-rows // min(_MOST_BANDS, _TILE_ACCUMULATORS // together))
+    height = -(-rows // min(_MOST_BANDS, _ACCUMULATORS // together))
     starts = [min(start, rows - height) for start in range(0, rows, height)]
     bands = [stored[start : start + height, None] for start in starts]
     members = tokens.unflatten(0, (-1, together)).unbind(1)
@@ -100,7 +100,7 @@ def _int4(x: Tensor, matrix: InterleavedMatrix, precise: bool) -> Tensor:
     factors = materialize((planes - 16 * F.pad(planes[:, :, :3], (0, 0, 1, 0))).int().short())[..., None]
     excess = materialize(8 * planes[:, :, :3].sum((2, 3)).int())[..., None]  # the low fields hold code + 8
 
-    bands = equal_parts(len(matrix.words), min(_MOST_BANDS, max(1, _INT4_ACCUMULATORS // count)))
+    bands = equal_parts(len(matrix.words), min(_MOST_BANDS, max(1, _ACCUMULATORS // count)))
     sums = []
     for token in range(count):
         for band in matrix.words.unflatten(1, (runs.shape[1], -1)).chunk(bands):
